@@ -1,0 +1,1 @@
+"""A synchronous NSQ client: messages in a plain ``for`` loop."""

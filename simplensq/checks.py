@@ -1,0 +1,42 @@
+"""Checks for numeric arguments, with messages that name the argument."""
+
+from __future__ import annotations
+
+LONGEST = 10**6
+"""Seconds (11 days). No duration may be longer, so each fits every timer that it meets."""
+
+
+def seconds(name: str, value: float, *, least: float = 0.0) -> float:
+    """Return ``value`` if it is a duration of ``least`` seconds or more."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not least <= value <= LONGEST:
+        raise ValueError(f"{name} must be from {least:g} to {LONGEST} seconds, not {value}")
+    return value
+
+
+def timeout(name: str, value: float) -> float:
+    """Return ``value`` if it is a duration long enough to wait for."""
+    return seconds(name, value, least=0.001)
+
+
+def integer(name: str, value: int, *, least: int = 1, most: int | None = None) -> int:
+    """Return ``value`` if it is a whole number from ``least`` to ``most``."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least or (most is not None and value > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+    return value
+
+
+def instance(name: str, value: object, kind: type | tuple[type, ...], wording: str) -> None:
+    """Refuse a ``value`` of the wrong type, without quoting it: it may be a secret."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wording}, not {type(value).__name__}")
+
+
+def function(name: str, value: object) -> None:
+    """Refuse a ``value`` that cannot be called."""
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")

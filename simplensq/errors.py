@@ -1,0 +1,80 @@
+"""What can go wrong. Bad arguments raise the built-in ``TypeError`` and ``ValueError``.
+
+::
+
+    NSQError
+        ConnectError        also a ConnectionError
+            TLSError
+        AuthError
+        ServerError
+        ProtocolError
+        PublishError
+        RemoteError
+        RequestTimeout      also a TimeoutError
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class NSQError(Exception):
+    """Base of every error that simplensq defines."""
+
+
+class ConnectError(NSQError, ConnectionError):
+    """A server could not be reached, stopped answering or dropped the connection."""
+
+
+class TLSError(ConnectError):
+    """TLS was wanted and could not be set up safely."""
+
+
+class AuthError(NSQError):
+    """nsqd wants a secret, rejected the one given, or does not grant the topic."""
+
+
+class ServerError(NSQError):
+    """The server understood a request and refused it."""
+
+    code: str
+    """The server's name for the reason, such as ``E_BAD_MESSAGE`` or ``TOPIC_NOT_FOUND``."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class ProtocolError(NSQError):
+    """The peer sent something that no NSQ server sends."""
+
+
+class PublishError(NSQError):
+    """Some messages were not confirmed. ``__cause__`` holds the reason."""
+
+    confirmed: int
+    """How many messages nsqd did confirm."""
+    unconfirmed: list[tuple[str, bytes]]
+    """The ``(topic, body)`` pairs that were taken from the caller and not confirmed."""
+
+    def __init__(
+        self, message: str, confirmed: int = 0, unconfirmed: Sequence[tuple[str, bytes]] = ()
+    ) -> None:
+        super().__init__(message)
+        self.confirmed = confirmed
+        self.unconfirmed = list(unconfirmed)
+
+
+class RemoteError(NSQError):
+    """The handler of a bus request raised an exception."""
+
+    type: str
+    """The name of that exception's class."""
+
+    def __init__(self, message: str, type: str = "") -> None:
+        super().__init__(message)
+        self.type = type
+
+
+class RequestTimeout(NSQError, TimeoutError):
+    """A bus request got no reply in time."""

@@ -1,0 +1,1 @@
+"""Reaching servers: addresses, connections, dialling and discovery."""

@@ -1,0 +1,1 @@
+"""The NSQ protocol as bytes in and bytes out: no socket, thread or clock."""
