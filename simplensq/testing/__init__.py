@@ -1,0 +1,40 @@
+"""Throwaway NSQ clusters for tests."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from simplensq.testing.auth import AuthRequest, AuthServer
+    from simplensq.testing.backends import available_backends
+    from simplensq.testing.cluster import Cluster
+    from simplensq.testing.errors import BackendUnavailable, ClusterError
+    from simplensq.testing.node import Node
+
+__all__ = [
+    "AuthRequest",
+    "AuthServer",
+    "BackendUnavailable",
+    "Cluster",
+    "ClusterError",
+    "Node",
+    "available_backends",
+]
+
+# pytest imports this package in every run, for the plugin, so each name loads on first use.
+_HOMES = {
+    "AuthRequest": "auth",
+    "AuthServer": "auth",
+    "BackendUnavailable": "errors",
+    "Cluster": "cluster",
+    "ClusterError": "errors",
+    "Node": "node",
+    "available_backends": "backends",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,67 @@
+"""The ways to run a server, and the choice among them.
+
+A backend is a module, imported only when it is considered, with two functions. ``check()``
+raises ``BackendUnavailable`` unless it can run with nothing to download, and
+``servers(order, folder, cleanup)`` returns the servers of a cluster, ready to be started.
+"""
+
+from __future__ import annotations
+
+import importlib
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, cast
+
+from simplensq.testing.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from simplensq.testing.backends.server import Server
+    from simplensq.testing.plans import Order
+
+NAMES = ("binary", "docker", "compose", "embedded")
+PROGRAMS = ("nsqd", "nsqlookupd")
+
+
+class Backend(Protocol):
+    def check(self) -> None: ...
+
+    def servers(self, order: Order, folder: Path, cleanup: ExitStack) -> list[Server]: ...
+
+
+def available_backends() -> list[str]:
+    """Return the backends that can run here and now, with nothing to download."""
+    return [name for name in NAMES if _is_available(name)]
+
+
+def resolve(name: str) -> str:
+    """Return the backend that ``name`` stands for: itself, unless it is "auto"."""
+    if name == "auto":
+        return next(filter(_is_available, ("binary", "docker")), "embedded")
+    if name not in NAMES:
+        raise ValueError(f"backend must be 'auto' or one of {NAMES}, not {name!r}")
+    return name
+
+
+def forecast() -> str:
+    """Say what "auto" stands for, as far as that is known without asking Docker."""
+    return "binary" if all(map(shutil.which, PROGRAMS)) else "docker or embedded"
+
+
+def load(name: str) -> Backend:
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except ModuleNotFoundError as error:
+        if error.name != "docker":
+            raise
+        raise BackendUnavailable(
+            f"the {name} backend needs the docker package: pip install 'simplensq[testing]'"
+        ) from error
+
+
+def _is_available(name: str) -> bool:
+    try:
+        load(name).check()
+    except BackendUnavailable:
+        return False
+    return True

@@ -1,0 +1,69 @@
+"""The real programs from ``PATH``, as child processes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from simplensq.testing import plans
+from simplensq.testing.backends import PROGRAMS
+from simplensq.testing.backends.server import PATIENCE, Server
+from simplensq.testing.errors import BackendUnavailable, ClusterError
+
+
+def check() -> None:
+    for program in PROGRAMS:
+        if shutil.which(program) is None:
+            raise BackendUnavailable(
+                f"the binary backend needs {program} on PATH; install NSQ or use another backend"
+            )
+
+
+def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server]:
+    check()
+    return [Process(plan) for plan in plans.draw(order, folder, cleanup)]
+
+
+class Process(Server):
+    _child: subprocess.Popen[bytes]
+
+    def start(self) -> None:
+        # It stays in our process group, so that whatever kills the group does not orphan it.
+        with open(self.plan.folder / "log", "ab") as log:
+            self._child = subprocess.Popen(
+                [self.plan.program, *self.plan.flags],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def stop(self) -> None:
+        self._child.terminate()
+        self.thaw()
+        try:
+            self._child.wait(PATIENCE)
+        except subprocess.TimeoutExpired as error:
+            raise ClusterError(f"{self.plan.program} ignored SIGTERM for {PATIENCE} s") from error
+
+    def freeze(self) -> None:
+        self._child.send_signal(signal.SIGSTOP)
+        if self._child.returncode is None:
+            os.waitpid(self._child.pid, os.WUNTRACED)  # Its threads stop one by one.
+
+    def thaw(self) -> None:
+        self._child.send_signal(signal.SIGCONT)
+
+    def discard(self) -> None:
+        if hasattr(self, "_child"):
+            self._child.kill()
+            self._child.wait()
+
+    def has_exited(self) -> bool:
+        return self._child.poll() is not None
+
+    def log(self) -> str:
+        return (self.plan.folder / "log").read_text(errors="replace")

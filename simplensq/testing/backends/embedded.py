@@ -1,0 +1,46 @@
+"""The stand-in servers, in this process."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from simplensq.testing import plans
+from simplensq.testing.backends.server import Server
+
+
+def check() -> None:
+    """It needs nothing but Python."""
+
+
+def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server]:
+    return [InProcess(plan) for plan in plans.draw(order, folder, cleanup)]
+
+
+class InProcess(Server):
+    def __init__(self, plan: plans.Plan) -> None:
+        from simplensq.testing.embedded import Nsqd, Nsqlookupd
+
+        super().__init__(plan)
+        self._server = Nsqd(plan.flags) if plan.program == "nsqd" else Nsqlookupd(plan.flags)
+
+    def start(self) -> None:
+        self._server.start()
+
+    def stop(self) -> None:
+        self._server.stop()
+
+    def freeze(self) -> None:
+        self._server.freeze()
+
+    def thaw(self) -> None:
+        self._server.thaw()
+
+    def discard(self) -> None:
+        self._server.stop()
+
+    def has_exited(self) -> bool:
+        return False  # Its failures come out of start().
+
+    def log(self) -> str:
+        return ""

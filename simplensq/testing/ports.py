@@ -1,0 +1,26 @@
+"""Free loopback ports."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from contextlib import ExitStack
+
+HOST = "127.0.0.1"
+
+
+def reserve(count: int, cleanup: ExitStack) -> list[int]:
+    """Return free ports and, on Linux, keep them from other programs until ``cleanup``.
+
+    Linux lets a server listen on a port to which an idle socket is bound, if both set
+    ``SO_REUSEADDR``. It hands that port to nobody else, and refuses connections to it while
+    the server is down. Other systems allow no such sharing, so there a port may get taken.
+    """
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
+        for sock in sockets:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((HOST, 0))
+        if sys.platform == "linux":
+            cleanup.enter_context(held.pop_all())
+        return [sock.getsockname()[1] for sock in sockets]
