@@ -1,0 +1,136 @@
+"""What is measured. An entry is a library, or ``library:variant`` for another way to use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import mean
+
+from benchmarks.commands import PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE
+from benchmarks.environments import PEERS
+
+KIB, MIB = 1024, 1024 * 1024
+MOST_MESSAGES, MOST_BYTES = 1_000_000, 512 * MIB
+
+OURS = ("simplensq", "bare")
+EVERYONE = (*OURS, *PEERS)
+MIXED = (20,) * 300 + (200,) * 600 + (2 * KIB,) * 90 + (16 * KIB,) * 9 + (MIB,)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    trial: str
+    """The method of `Trial` that stages it."""
+    entries: Sequence[str]
+    work: str = "consume"
+    """The function of each contender that does it, unless the entry names a variant."""
+    count: int = 10_000
+    """Messages in a run or, if `seconds` is set, in the warm-up that sizes the first run."""
+    seconds: float | None = 1
+    most_rounds: int = 100
+    time_limit: int = 30
+    sizes: Sequence[int] = (200,)
+    nodes: int = 1
+    all_on_one: bool = False
+    transport: str = "plain"
+    pause: float = 0
+    rate: int = 0
+    burst: int = 1
+    round_trip: float | None = None
+    """What a relay adds; 0 to only count RDY commands, `None` for no relay."""
+
+    def count_for(self, rate: float) -> int:
+        """Return a round number of messages that take about `seconds` at this rate."""
+        if self.seconds is None:
+            return self.count
+        count = min(rate * self.seconds, MOST_MESSAGES, MOST_BYTES / mean(self.sizes))
+        return max(self.count, int(float(f"{count:.2g}")))
+
+
+def _live(name: str, title: str, entries: Sequence[str], rate: int, **options) -> Case:
+    return Case(name, title, "latency", entries, count=2 * rate, seconds=None, rate=rate, **options)
+
+
+_drain = partial(Case, trial="drain", entries=EVERYONE)
+_wide = partial(_drain, entries=(*OURS, "nsq-py"), seconds=0.7)
+_large = partial(_wide, entries=(*OURS, "nsq-py", "asyncnsq"))
+_fixed = partial(_drain, entries=["simplensq"], seconds=None)
+_LIVE = (*OURS, "pynsq")
+
+_GOAL_CASES = [
+    _drain("drain", "Drain a backlog"),
+    _drain("tls", "Drain over TLS", transport="tls"),
+    _drain("snappy", "Drain over snappy", transport="snappy"),
+    _drain("deflate", "Drain over deflate", transport="deflate"),
+    _live("latency-100", "Latency at 100 messages/s", EVERYONE, 100),
+    _live("latency-3000", "Latency at 3,000 messages/s", EVERYONE, 3000),
+    Case(
+        "publish",
+        "Confirmed publish, and the pipeline",
+        "publish",
+        ("simplensq:pipeline", *EVERYONE),
+        work="publish",
+        count=2000,
+    ),
+    Case(
+        "publish-many",
+        "Publish lists of 1000, and one generator",
+        "publish",
+        ("simplensq:generator", *EVERYONE),
+        work="publish_lists",
+        count=20_000,
+    ),
+    Case("once", "Whole process publishing once", "once", [*PUBLISH_ONCE], count=5, seconds=None),
+    _drain(
+        "workers",
+        "batches(1000), run() and run(workers=4) against the plain loop",
+        entries=("simplensq", "simplensq:batches", "simplensq:run", "simplensq:run4"),
+    ),
+    Case("pub", "Command line: publish lines", "publish_lines", [*PUBLISH_LINES], seconds=3),
+    _drain("sub", "Command line: print lines", entries=("simplensq", *PRINT_LINES), seconds=3),
+    Case(
+        "request",
+        "Bus.request against two bare confirmed publishes",
+        "request",
+        OURS,
+        work="request",
+        count=200,
+    ),
+    Case("idle", "Idle subscription", "idle", ["simplensq"], seconds=None, most_rounds=1),
+    _fixed("drain-1e5", "Drain 100,000 messages", count=10**5),
+    _fixed("drain-1e6", "Drain 1,000,000 messages", count=10**6, time_limit=60),
+    _fixed(
+        "stream-1e7",
+        "10,000,000 messages from a concurrent publisher",
+        trial="stream",
+        count=10**7,
+        most_rounds=1,
+        time_limit=300,
+    ),
+]
+
+_WIDE_CASES = [
+    _wide("size-20", "Drain 20 B bodies", sizes=[20]),
+    _large("size-16k", "Drain 16 KiB bodies", sizes=[16 * KIB], count=1000),
+    _large("size-1m", "Drain 1 MiB bodies", sizes=[MIB], count=20),
+    _wide("size-mixed", "Drain bodies of 20 B to 1 MiB", sizes=MIXED, count=5000),
+    _wide("nodes-3", "Drain 3 nodes, backlog even", nodes=3),
+    _wide("nodes-3-one", "Drain 3 nodes, backlog on one", nodes=3, all_on_one=True),
+    _wide("nodes-20", "Drain 20 nodes, backlog even", nodes=20),
+    _wide("nodes-20-one", "Drain 20 nodes, backlog on one", nodes=20, all_on_one=True),
+    _wide("body-1ms", "Drain with a 1 ms loop body", pause=0.001, count=500, seconds=None),
+    _wide("body-100ms", "Drain with a 100 ms loop body", pause=0.1, count=5, seconds=None),
+    _live("bursts", "Latency in 10 bursts of 100 a second", _LIVE, 1000, burst=100),
+    _wide("far-drain", "Drain over a 20 ms round trip", round_trip=0.02, seconds=1),
+    _live("far-100", "Latency at 100 messages/s, 20 ms round trip", _LIVE, 100, round_trip=0.02),
+    _wide("rdy-drain", "RDY commands in a drain", round_trip=0, most_rounds=1),
+    _live("rdy-100", "RDY commands at 100 messages/s", _LIVE, 100, round_trip=0, most_rounds=1),
+    _live("rdy-3000", "RDY commands at 3,000 messages/s", _LIVE, 3000, round_trip=0, most_rounds=1),
+]
+
+CASES = {case.name: case for case in _GOAL_CASES + _WIDE_CASES}
+
+
+def library_of(entry: str) -> str:
+    return entry.partition(":")[0]

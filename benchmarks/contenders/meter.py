@@ -1,0 +1,50 @@
+"""The clock, the loop body and the report: the same for every contender."""
+
+import json
+import time
+from collections.abc import Callable
+
+from benchmarks.bodies import STAMP_SIZE
+from benchmarks.contenders.job import Job
+
+Handler = Callable[[bytes], None]
+
+
+class Meter:
+    """Times a job, and reports it as one line of JSON on standard output."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._latencies: list[int] = []
+
+    def start(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.process_time()
+
+    def stop(self) -> None:
+        seconds, cpu = time.perf_counter() - self._wall, time.process_time() - self._cpu
+        report = {"seconds": seconds, "cpu": cpu, "latencies": self._latencies}
+        print(json.dumps(report), flush=True)
+
+    def start_consuming(self) -> Handler:
+        """Start the clock, and return a loop body that stops it at the job's last message."""
+        left, pause, latencies = self._job.count, self._job.pause, self._latencies
+
+        def count(body: bytes) -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                self.stop()
+
+        def sleep_and_count(body: bytes) -> None:
+            if left > 0:
+                time.sleep(pause)
+            count(body)
+
+        def time_and_count(body: bytes) -> None:
+            latencies.append(time.monotonic_ns() - int(body[:STAMP_SIZE]))
+            count(body)
+
+        self.start()
+        if self._job.live:
+            return time_and_count
+        return sleep_and_count if pause else count

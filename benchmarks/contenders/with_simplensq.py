@@ -1,0 +1,97 @@
+"""simplensq, with default options."""
+
+import simplensq
+from benchmarks.contenders.job import CHANNEL, LIST_LENGTH, Job
+from benchmarks.contenders.meter import Meter
+
+
+def _client(job: Job) -> simplensq.Client:
+    if job.transport == "plain":
+        return simplensq.Client(job.addresses)
+    if job.transport == "tls":
+        import ssl
+
+        return simplensq.Client(job.addresses, tls=ssl.create_default_context(cafile=job.ca_file))
+    return simplensq.Client(job.addresses, compression=job.transport)
+
+
+def consume(job: Job, meter: Meter) -> None:
+    handle = meter.start_consuming()
+    with _client(job) as nsq:
+        for message_id, body in nsq.subscribe(job.topic, CHANNEL):
+            handle(body)
+            nsq.finish(message_id)
+
+
+def batches(job: Job, meter: Meter) -> None:
+    handle = meter.start_consuming()
+    with _client(job) as nsq:
+        for batch in nsq.subscribe(job.topic, CHANNEL).batches(LIST_LENGTH):
+            with batch:
+                for message in batch:
+                    handle(message.body)
+
+
+def run(job: Job, meter: Meter, workers: int = 1) -> None:
+    handle = meter.start_consuming()
+    with _client(job) as nsq:
+        nsq.subscribe(job.topic, CHANNEL).run(lambda message: handle(message.body), workers=workers)
+
+
+def run4(job: Job, meter: Meter) -> None:
+    run(job, meter, workers=4)
+
+
+def publish(job: Job, meter: Meter) -> None:
+    topic, bodies = job.topic, job.bodies()
+    meter.start()
+    with _client(job) as nsq:
+        for body in bodies:
+            nsq.publish(topic, body)
+        meter.stop()
+
+
+def pipeline(job: Job, meter: Meter) -> None:
+    topic, bodies = job.topic, job.bodies()
+    meter.start()
+    with _client(job) as nsq:
+        with nsq.pipeline() as pipe:
+            for body in bodies:
+                pipe.publish(topic, body)
+        meter.stop()
+
+
+def publish_lists(job: Job, meter: Meter) -> None:
+    lists = job.lists()
+    meter.start()
+    with _client(job) as nsq:
+        for bodies in lists:
+            nsq.publish_many(job.topic, bodies)
+        meter.stop()
+
+
+def generator(job: Job, meter: Meter) -> None:
+    bodies = job.bodies()
+    meter.start()
+    with _client(job) as nsq:
+        nsq.publish_many(job.topic, (body for body in bodies))
+        meter.stop()
+
+
+def request(job: Job, meter: Meter) -> None:
+    values = (body.decode() for body in job.bodies())
+    with _client(job) as nsq:
+        bus = simplensq.Bus(nsq)
+        meter.start()
+        for value in values:
+            if bus.request(job.topic, value) != value:
+                raise ValueError("a request got another's reply")
+        meter.stop()
+        bus.close()
+
+
+def listen(job: Job, meter: Meter) -> None:
+    with _client(job) as nsq:
+        bus = simplensq.Bus(nsq)
+        bus.listen(job.topic, lambda value: value)
+        bus.run()

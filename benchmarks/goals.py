@@ -1,0 +1,111 @@
+"""The speed goals. Nearly all are ratios of two figures from the same run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.environments import PEERS
+from benchmarks.results import Results
+
+AT_LEAST, AT_MOST = "≥", "≤"
+FLAT = 1.2
+"""The most that a cost may grow and still count as flat."""
+
+Reading = Callable[[Results], float | None]
+
+
+@dataclass(frozen=True)
+class Goal:
+    title: str
+    reading: Reading
+    bound: str
+    limit: float
+
+    def verdict(self, value: float | None) -> str:
+        if value is None:
+            return "not measured"
+        met = value >= self.limit if self.bound == AT_LEAST else value <= self.limit
+        return "met" if met else "missed"
+
+
+def _figure(case: str, name: str, entry: str = "simplensq") -> Reading:
+    return lambda results: results.figure(case, entry, name)
+
+
+def _best_peer(case: str, name: str) -> Reading:
+    def read(results: Results) -> float | None:
+        if not PEERS.keys() <= results.cases.get(case, {}).keys():
+            return None  # The best might be one that was left out.
+        figures = filter(None, (results.figure(case, peer, name) for peer in PEERS))
+        return (max if name == "rate" else min)(figures, default=None)
+
+    return read
+
+
+def _ratio(above: Reading, below: Reading, scale: float = 1) -> Reading:
+    def read(results: Results) -> float | None:
+        top, bottom = above(results), below(results)
+        return scale * top / bottom if top and bottom else None
+
+    return read
+
+
+def _versus(case: str, name: str, rival: str | None, entry: str = "simplensq") -> Reading:
+    """Compare with a rival in the same case; `None` stands for the best peer."""
+    below = _figure(case, name, rival) if rival else _best_peer(case, name)
+    return _ratio(_figure(case, name, entry), below)
+
+
+def _growth(larger: str, smaller: str, scale: float = 1) -> Reading:
+    return _ratio(_figure(larger, "cpu_us"), _figure(smaller, "cpu_us"), scale)
+
+
+def _goals() -> Iterator[tuple[str, Reading, str, float]]:
+    yield "Drain: rate / bare", _versus("drain", "rate", "bare"), AT_LEAST, 0.9
+    yield "Drain: rate / asyncnsq", _versus("drain", "rate", "asyncnsq"), AT_LEAST, 3
+    yield "Drain: CPU / nsq-py", _versus("drain", "cpu_us", "nsq-py"), AT_MOST, 0.5
+    for case, title in ("tls", "TLS"), ("snappy", "snappy"), ("deflate", "deflate"):
+        yield f"Drain over {title}: rate / best peer", _versus(case, "rate", None), AT_LEAST, 2
+
+    for rate in 100, 3000:
+        for cut, limit in ("p50", 0.01), ("p99", 0.05):
+            reading = _versus(f"latency-{rate}", f"{cut}_ms", "pynsq")
+            yield f"Latency at {rate:,}/s: {cut} / pynsq", reading, AT_MOST, limit
+
+    for title, case, entry, speedup in (
+        ("publish", "publish", "simplensq", 1.3),
+        ("publish_many, lists", "publish-many", "simplensq", 1.15),
+        ("publish_many, generator", "publish-many", "simplensq:generator", 1.15),
+    ):
+        versus = partial(_versus, case, rival="asyncnsq", entry=entry)
+        yield f"{title}: rate / asyncnsq", versus("rate"), AT_LEAST, speedup
+        yield f"{title}: CPU / asyncnsq", versus("cpu_us"), AT_MOST, 0.5
+    reading = _versus("publish", "rate", None, "simplensq:pipeline")
+    yield "pipeline: rate / best peer's confirmed publish", reading, AT_LEAST, 10
+    for title, entry in ("library", "simplensq"), ("command", "simplensq:pub"):
+        reading = _versus("once", "process_ms", None, entry)
+        yield f"Publishing once, {title}: time / best peer", reading, AT_MOST, 0.5
+
+    for title, case, entry in (
+        ("batches(1000)", "workers", "simplensq:batches"),
+        ("run()", "workers", "simplensq:run"),
+        ("run(workers=4)", "workers", "simplensq:run4"),
+        ("simplensq sub", "sub", "simplensq:sub"),
+    ):
+        reading = _versus(case, "rate", "simplensq", entry)
+        yield f"{title}: rate / plain loop", reading, AT_LEAST, 0.7
+    for case, tool, limit in ("pub", "to_nsq", 20), ("sub", "nsq_tail", 5):
+        reading = _versus(case, "rate", tool, f"simplensq:{case}")
+        yield f"simplensq {case}: rate / {tool}", reading, AT_LEAST, limit
+    reading = _versus("request", "rate", "simplensq", entry="bare")
+    yield "Bus.request: time / two bare publishes", reading, AT_MOST, 10
+    yield "Idle subscription: percent of a core", _figure("idle", "core_percent"), AT_MOST, 0.5
+
+    yield "CPU per message: 10⁶ / 10⁵ messages", _growth("drain-1e6", "drain-1e5"), AT_MOST, FLAT
+    yield "CPU per message: 20 nodes / 1", _growth("nodes-20", "drain"), AT_MOST, 1.5
+    yield "CPU per byte: 1 MiB / 16 KiB", _growth("size-1m", "size-16k", 1 / 64), AT_MOST, FLAT
+    reading = _ratio(_figure("stream-1e7", "peak_mib"), _figure("stream-1e7", "early_mib"))
+    yield "Peak memory: 10⁷ / 10⁶ messages", reading, AT_MOST, FLAT
+
+
+GOALS = [Goal(*row) for row in _goals()]

@@ -1,0 +1,126 @@
+"""The nsqd nodes of one case: loading them, and asking them what really happened."""
+
+import contextlib
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from statistics import mean
+
+from benchmarks.bodies import make_bodies, stamp
+from benchmarks.cases import MIB, MOST_MESSAGES, Case
+from benchmarks.contenders import with_bare as bare
+from benchmarks.contenders.job import CHANNEL, LARGEST_OUTPUT_BUFFER, LIST_LENGTH
+from benchmarks.usage import children_named, cpu_seconds
+from simplensq.admin import ChannelStats, TopicStats
+from simplensq.errors import ServerError
+from simplensq.testing import Cluster
+
+SOCKET_TIMEOUT = 10
+
+
+class Servers:
+    def __init__(self, case: Case, cluster: Cluster) -> None:
+        self._case = case
+        self._nodes = cluster.nsqds
+        self._pids = children_named("nsqd")
+        self._bodies = make_bodies(case.sizes)
+        self._topics_used = 0
+        self.addresses = [node.tcp_address for node in self._nodes]
+        self.ca_file = cluster.ca_file if case.transport == "tls" else ""
+        self._loaded = self.addresses[:1] if case.all_on_one else self.addresses
+        self.topic = ""
+
+    @contextlib.contextmanager
+    def fresh_topic(self) -> Iterator[None]:
+        self._topics_used += 1
+        self.topic = f"bench{self._topics_used}"
+        try:
+            yield
+        finally:
+            for node in self._nodes:
+                for topic in node.admin.stats().topics:
+                    with contextlib.suppress(ServerError):  # An ephemeral one may be gone.
+                        node.admin.delete_topic(topic.name)
+
+    def create_channel(self) -> None:
+        for node in self._nodes:
+            node.admin.create_topic(self.topic)
+            node.admin.create_channel(self.topic, CHANNEL)
+
+    def spare(self) -> int:
+        """Return how many messages nsqd's output buffers can hold back at the end of a backlog.
+
+        Those wait up to 250 ms for a timer, which would distort a run of a second. So a backlog
+        has this many more than are timed.
+        """
+        frame_size = bare.BODY_OFFSET + min(self._case.sizes)
+        return len(self._loaded) * (LARGEST_OUTPUT_BUFFER // frame_size + 1)
+
+    def load(self, count: int) -> None:
+        """Publish this many messages as quickly as possible."""
+        length = max(1, min(LIST_LENGTH, int(MIB / mean(self._case.sizes))))
+        bodies = cycle(self._bodies)
+        for index, address in enumerate(self._loaded):
+            share = len(range(index, count, len(self._loaded)))
+            with self._connect(address) as sock:
+                for sent in range(0, share, length):
+                    batch = list(islice(bodies, min(length, share - sent)))
+                    sock.sendall(bare.mpub(self.topic.encode(), batch))
+                    bare.confirm(sock)
+
+    def pace(self, count: int) -> None:
+        """Publish time-stamped messages at the case's rate, asleep between bursts."""
+        rate, burst = self._case.rate, self._case.burst
+        topic, bodies = self.topic.encode(), cycle(self._bodies)
+        with self._connect(self.addresses[0]) as sock:
+            start = time.monotonic()
+            for sent in range(0, count, burst):
+                time.sleep(max(0, start + sent / rate - time.monotonic()))
+                if sent:  # Read late, so as not to wake while the consumer is being timed.
+                    bare.confirm(sock, burst)
+                for body in islice(bodies, burst):
+                    sock.sendall(bare.pub(topic, stamp(body, time.monotonic_ns())))
+            bare.confirm(sock, burst)
+
+    def published(self) -> int:
+        return sum(topic.message_count for topic in self._topics())
+
+    def waiting(self) -> int:
+        return sum(channel.depth for channel in self._channels())
+
+    def finished(self) -> int:
+        return sum(c.message_count - c.depth - c.in_flight - c.deferred for c in self._channels())
+
+    def has_ready_consumer(self) -> bool:
+        return any(client.ready_count for c in self._channels() for client in c.clients)
+
+    def cpu_seconds(self) -> float:
+        return sum(map(cpu_seconds, self._pids))
+
+    def _topics(self) -> Sequence[TopicStats]:
+        return [topic for node in self._nodes for topic in node.admin.stats(self.topic).topics]
+
+    def _channels(self) -> Sequence[ChannelStats]:
+        return [channel for topic in self._topics() for channel in topic.channels]
+
+    def _connect(self, address: str) -> socket.socket:
+        sock = bare.connect(address)
+        # Python's own timeout would make the socket non-blocking, which defeats MSG_WAITALL.
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SOCKET_TIMEOUT, 0))
+        return sock
+
+
+@contextlib.contextmanager
+def start(case: Case) -> Iterator[Servers]:
+    """Run the case's nodes, with room for the largest backlog in memory."""
+    with Cluster(
+        nsqds=case.nodes,
+        lookupds=0,
+        backend="binary",
+        tls=case.transport == "tls",
+        nsqd_flags=[f"--mem-queue-size={MOST_MESSAGES + 10_000}"],
+    ) as cluster:
+        yield Servers(case, cluster)

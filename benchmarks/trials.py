@@ -1,0 +1,209 @@
+"""One run of one contender: set the stage, time it, and check its work against nsqd."""
+
+import dataclasses
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle, islice
+from statistics import median, quantiles
+from typing import Any
+
+from benchmarks import commands
+from benchmarks.bodies import make_bodies
+from benchmarks.cases import Case, library_of
+from benchmarks.contenders.job import Job
+from benchmarks.errors import Unable
+from benchmarks.processes import POLL_INTERVAL, Child
+from benchmarks.servers import Servers
+from benchmarks.usage import cpu_seconds
+
+Figures = dict[str, float]
+
+SETTLE_SECONDS = 0.2
+IDLE_SECONDS = 5
+STREAM_STEP = 100_000
+
+
+@dataclasses.dataclass
+class Trial:
+    case: Case
+    entry: str
+    python: str
+    servers: Servers
+    count: int
+
+    def run(self) -> Figures:
+        with self.servers.fresh_topic():
+            return {"count": self.count, **getattr(self, self.case.trial)()}
+
+    def drain(self) -> Figures:
+        total = self.count + self.servers.spare()
+        self.servers.create_channel()
+        self.servers.load(total)
+        self._await_backlog(total)
+        if self.entry in commands.PRINT_LINES:
+            return self._print_lines()
+        with self._route() as (addresses, relayed), self._contender(addresses) as child:
+            figures = self._measure(child)
+            self._await_finished(child, total)
+        return figures | relayed
+
+    def latency(self) -> Figures:
+        self.servers.create_channel()
+        with self._route() as (addresses, relayed), self._contender(addresses) as child:
+            self._await_ready(child)
+            nsqd_before = self.servers.cpu_seconds()
+            self.servers.pace(self.count)
+            report = child.read_report()
+            figures = self._figures(report, nsqd_before) | {"peak_mib": child.peak_mib()}
+            self._await_finished(child, self.count)
+        del figures["rate"]  # It is the publisher's.
+        cuts = quantiles(report["latencies"], n=100, method="inclusive")
+        return figures | relayed | {"p50_ms": cuts[49] / 1e6, "p99_ms": cuts[98] / 1e6}
+
+    def stream(self) -> Figures:
+        """Keep a bounded backlog in front of the consumer, and watch its memory."""
+        servers, total = self.servers, self.count + self.servers.spare()
+        servers.create_channel()
+        with self._contender(servers.addresses) as child:
+            nsqd_before = servers.cpu_seconds()
+            for sent in range(0, total, STREAM_STEP):
+                servers.load(min(STREAM_STEP, total - sent))
+                child.wait_until(lambda: servers.waiting() < 2 * STREAM_STEP, "keep up")
+                if sent <= self.count // 10:
+                    early_mib = child.peak_mib()
+            figures = self._figures(child.read_report(), nsqd_before)
+            self._await_finished(child, total)
+            return figures | {"early_mib": early_mib, "peak_mib": child.peak_mib()}
+
+    def idle(self) -> Figures:
+        self.servers.create_channel()
+        with self._contender(self.servers.addresses) as child:
+            self._await_ready(child)
+            before = cpu_seconds(child.pid)
+            time.sleep(IDLE_SECONDS)
+            share = (cpu_seconds(child.pid) - before) / IDLE_SECONDS
+            self.servers.load(1)
+            self._await_finished(child, 1)
+            return {"core_percent": 100 * share, "peak_mib": child.peak_mib()}
+
+    def publish(self) -> Figures:
+        with self._contender(self.servers.addresses) as child:
+            figures = self._measure(child)
+        _expect("published", self.servers.published(), self.count)
+        return figures
+
+    def request(self) -> Figures:
+        if self.entry == "bare":
+            return self.publish()
+        with self._contender(self.servers.addresses, work="listen") as listener:
+            self._await_ready(listener)
+            figures = self.publish()
+            self._await_finished(listener, self.count)
+        return figures
+
+    def once(self) -> Figures:
+        reports = []
+        for _ in range(self.count):
+            with Child(self._command(commands.PUBLISH_ONCE), self.case.time_limit) as child:
+                reports.append(child.wait_for_exit())
+        _expect("published", self.servers.published(), self.count)
+        return {
+            "process_ms": 1e3 * median(report["seconds"] for report in reports),
+            "cpu_us": 1e6 * median(report["cpu"] for report in reports),
+        }
+
+    def publish_lines(self) -> Figures:
+        command = self._command(commands.PUBLISH_LINES)
+        with tempfile.TemporaryFile() as lines:
+            bodies = islice(cycle(make_bodies(self.case.sizes)), self.count)
+            lines.writelines(body + b"\n" for body in bodies)
+            lines.seek(0)
+            nsqd_before = self.servers.cpu_seconds()
+            with Child(command, self.case.time_limit, stdin=lines) as child:
+                figures = self._figures(child.wait_for_exit(), nsqd_before)
+        _expect("published", self.servers.published(), self.count)
+        return figures
+
+    def _print_lines(self) -> Figures:
+        command = self._command(commands.PRINT_LINES)
+        with tempfile.TemporaryFile() as lines:
+            nsqd_before = self.servers.cpu_seconds()
+            with Child(command, self.case.time_limit, stdout=lines) as child:
+                figures = self._figures(child.wait_for_exit(), nsqd_before)
+            lines.seek(0)
+            _expect("printed", sum(1 for _ in lines), self.count)
+        if self.entry != "nsq_tail":  # It exits without finishing its last messages.
+            _expect("finished", self.servers.finished(), self.count)
+        return figures
+
+    def _contender(self, addresses: list[str], work: str = "") -> Child:
+        case = self.case
+        job = Job(
+            library=library_of(self.entry),
+            work=work or self.entry.partition(":")[2] or case.work,
+            addresses=addresses,
+            topic=self.servers.topic,
+            count=self.count,
+            sizes=case.sizes,
+            transport=case.transport,
+            ca_file=self.servers.ca_file,
+            pause=case.pause,
+            live=bool(case.rate),
+            distant=bool(case.round_trip),
+            time_limit=2 * case.time_limit,
+        )
+        command = [self.python, "-m", "benchmarks.contenders", json.dumps(dataclasses.asdict(job))]
+        return Child(command, case.time_limit)
+
+    def _command(self, table: dict[str, list[str]]) -> list[str]:
+        address, topic = self.servers.addresses[0], self.servers.topic
+        return commands.fill_in(table[self.entry], self.python, address, topic, self.count)
+
+    @contextmanager
+    def _route(self) -> Iterator[tuple[list[str], Figures]]:
+        """Yield the addresses to dial, and figures that a relay fills in on the way out."""
+        relayed: Figures = {}
+        if self.case.round_trip is None:
+            yield self.servers.addresses, relayed
+            return
+        arguments = [self.servers.addresses[0], str(self.case.round_trip)]
+        command = [sys.executable, "-m", "benchmarks.relay", *arguments]
+        with Child(command, 2 * self.case.time_limit) as relay:
+            yield [relay.read_line()], relayed
+            relay.close_input()
+            relayed["rdy"] = int(relay.read_line()) / self.servers.published()
+
+    def _measure(self, child: Child) -> Figures:
+        nsqd_before = self.servers.cpu_seconds()
+        return self._figures(child.read_report(), nsqd_before) | {"peak_mib": child.peak_mib()}
+
+    def _figures(self, report: dict[str, Any], nsqd_before: float) -> Figures:
+        return {
+            "rate": self.count / report["seconds"],
+            "cpu_us": 1e6 * report["cpu"] / self.count,
+            "nsqd_us": 1e6 * (self.servers.cpu_seconds() - nsqd_before) / self.count,
+        }
+
+    def _await_backlog(self, total: int) -> None:
+        """Wait while nsqd copies the messages from the topic to its channel."""
+        deadline = time.monotonic() + self.case.time_limit
+        while self.servers.waiting() < total and time.monotonic() < deadline:
+            time.sleep(POLL_INTERVAL)
+        _expect("was offered", self.servers.waiting(), total)
+
+    def _await_ready(self, child: Child) -> None:
+        child.wait_until(self.servers.has_ready_consumer, "subscribe")
+        time.sleep(SETTLE_SECONDS)
+
+    def _await_finished(self, child: Child, total: int) -> None:
+        """Wait until nothing is left waiting, in flight or deferred."""
+        child.wait_until(lambda: self.servers.finished() == total, "finish every message")
+
+
+def _expect(verb: str, actual: int, wanted: int) -> None:
+    if actual != wanted:
+        raise Unable(f"{verb} {actual} messages instead of {wanted}")
