@@ -1,0 +1,1 @@
+"""The stand-in for nsqd, which holds the queues."""
