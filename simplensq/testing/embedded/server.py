@@ -141,7 +141,7 @@ class Server(abc.ABC):
 
     def _end(self, thread: threading.Thread) -> None:
         self._loop.call_soon_threadsafe(self._close)
-        self._thawed.set()  # Only now, so that a frozen server has no time to answer.
+        self._thawed.set()  # Only now, so that a frozen server does not catch up first.
         thread.join()
 
     def _close(self) -> None:

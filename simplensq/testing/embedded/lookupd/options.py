@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from simplensq.net.addresses import Address
 from simplensq.testing.embedded import flags
 
+_TCP_ADDRESS = Address(flags.LOOPBACK, 4160)
+_HTTP_ADDRESS = Address(flags.LOOPBACK, 4161)
+
 
 @dataclass
 class Options:
-    tcp_address: Address = Address(flags.LOOPBACK, 4160)  # noqa: RUF009
-    http_address: Address = Address(flags.LOOPBACK, 4161)  # noqa: RUF009
+    tcp_address: Address = _TCP_ADDRESS
+    http_address: Address = _HTTP_ADDRESS
     broadcast_address: str = flags.LOOPBACK
     inactive_producer_timeout: float = 300.0
     tombstone_lifetime: float = 45.0

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from simplensq.net.addresses import Address
 from simplensq.testing.embedded import flags
 
+_TCP_ADDRESS = Address(flags.LOOPBACK, 4150)
+_HTTP_ADDRESS = Address(flags.LOOPBACK, 4151)
+_HTTPS_ADDRESS = Address(flags.LOOPBACK, 0)
 _IGNORED = """
     data-path e2e-processing-latency-percentile e2e-processing-latency-window-time
     http-client-connect-timeout log-level log-prefix max-bytes-per-file queue-scan-selection-count
@@ -25,9 +28,9 @@ _TLS_VERSIONS = {
 
 @dataclass
 class Options:
-    tcp_address: Address = Address(flags.LOOPBACK, 4150)  # noqa: RUF009
-    http_address: Address = Address(flags.LOOPBACK, 4151)  # noqa: RUF009
-    https_address: Address = Address(flags.LOOPBACK, 0)  # noqa: RUF009
+    tcp_address: Address = _TCP_ADDRESS
+    http_address: Address = _HTTP_ADDRESS
+    https_address: Address = _HTTPS_ADDRESS
     broadcast_address: str = flags.LOOPBACK
     broadcast_tcp_port: int = 0
     broadcast_http_port: int = 0

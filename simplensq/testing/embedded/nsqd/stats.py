@@ -21,19 +21,16 @@ _NO_DISK_AND_NO_TIMING = {
 
 def collect(broker: Broker, topic: str | None, channel: str | None, with_clients: bool) -> Stats:
     """Describe the node, or only one ``topic`` or ``channel``. Some empty lists are null."""
+    node = {"version": NSQ_VERSION, "health": "OK", "start_time": int(broker.started_at)}
+    if topic and topic not in broker.topics:
+        return {**node, "topics": None, "producers": None}
     topics = [
         _topic(each, channel, with_clients)
         for name, each in sorted(broker.topics.items())
         if (not topic or name == topic) and (not channel or channel in each.channels)
     ]
     producers = [_client(each, topic) for each in broker.clients if with_clients and each.published]
-    return {
-        "version": NSQ_VERSION,
-        "health": "OK",
-        "start_time": int(broker.started_at),
-        "topics": None if topic and topic not in broker.topics else topics,
-        "producers": producers or None,
-    }
+    return {**node, "topics": topics, "producers": producers or None}
 
 
 def as_text(stats: Stats) -> str:

@@ -1,0 +1,173 @@
+"""Flags, and start, stop, freeze and thaw."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from simplensq.testing.embedded import Nsqd, Nsqlookupd
+from tests.embedded.lab import FREE_PORTS, Lab
+from tests.embedded.peer import channel_stats, get, post, topic_stats
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and /dev/fd")
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--no-such-flag=1",
+        "--max-msg=1",
+        "--help",
+        "--msg-timeout=5",
+        "--max-msg-size=big",
+        "--snappy=maybe",
+        "--tls-required=maybe",
+        "--tcp-address=127.0.0.1",
+        "--node-id=1024",
+    ],
+)
+def test_a_bad_flag_is_named(flag):
+    with pytest.raises(ValueError, match=flag.partition("=")[0]):
+        Nsqd([flag])
+
+
+def test_tls_cannot_be_required_without_a_certificate():
+    with pytest.raises(ValueError, match="--tls-cert"):
+        Nsqd(["--tls-required=true"])
+
+
+def test_flags_are_applied_or_knowingly_ignored(lab):
+    nsqd = lab.nsqd("--msg-timeout=1m30.5s", "--snappy=false", "--data-path=absent", "--verbose")
+    assert get(nsqd, "/config/msg_timeout") == 90_500_000_000
+    assert get(nsqd, "/config/snappy") is False
+
+
+def test_the_default_addresses_are_the_standard_ports_on_loopback():
+    assert (Nsqd().tcp_address, Nsqd().http_address) == ("127.0.0.1:4150", "127.0.0.1:4151")
+    assert Nsqlookupd().http_address == "127.0.0.1:4161"
+
+
+def test_a_taken_port(lab):
+    nsqd = Nsqd([*FREE_PORTS, f"--http-address={lab.nsqd().http_address}"])
+    with pytest.raises(OSError, match="in use"):
+        nsqd.start()
+    nsqd.stop()
+
+
+def test_a_restart_keeps_the_ports_and_the_durable_messages(lab):
+    nsqd = lab.nsqd()
+    addresses = nsqd.tcp_address, nsqd.http_address
+    consumer = lab.consumer(nsqd, ready=1)
+    lab.consumer(nsqd, channel="c#ephemeral")
+    post(nsqd, "/pub?topic=t", b"in flight")
+    post(nsqd, "/pub?topic=t&defer=60000", b"deferred")
+    post(nsqd, "/pub?topic=e%23ephemeral", b"lost")
+    assert consumer.receive().body == b"in flight"
+
+    nsqd.stop()
+    assert consumer.is_closed()
+    with pytest.raises(ConnectionRefusedError):
+        lab.connect(nsqd)
+    nsqd.start()
+
+    assert (nsqd.tcp_address, nsqd.http_address) == addresses
+    assert {name: len(each["channels"]) for name, each in topic_stats(nsqd).items()} == {"t": 1}
+    consumer = lab.consumer(nsqd, ready=2)
+    messages = consumer.receive(), consumer.receive()
+    assert {each.body: each.attempts for each in messages} == {b"in flight": 2, b"deferred": 1}
+    assert channel_stats(nsqd)["depth"] == 0
+
+
+def test_a_frozen_server_accepts_connections_and_answers_when_thawed(lab):
+    nsqd = lab.nsqd()
+    nsqd.freeze()
+    peer = lab.connect(nsqd)
+    peer.command("PUB t", b"x")
+    assert peer.is_silent(0.1)
+    nsqd.thaw()
+    assert peer.receive() == "OK"
+
+
+def test_a_frozen_server_stops_without_answering(lab):
+    nsqd = lab.nsqd()
+    peer = lab.connect(nsqd)
+    assert peer.ask("PUB t", b"x") == "OK"
+    nsqd.freeze()
+    peer.command("PUB t", b"x")
+    nsqd.stop()
+    assert peer.is_closed()
+    nsqd.start()
+    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+
+
+def test_every_method_may_be_repeated_in_any_state(lab):
+    nsqd = lab.nsqd()
+    for name in ["start", "thaw", "freeze", "thaw", "freeze", "stop", "freeze", "thaw", "start"]:
+        getattr(nsqd, name)()
+        getattr(nsqd, name)()
+    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+
+
+@posix_only
+def test_nothing_is_left_after_stop():
+    threads, descriptors = set(threading.enumerate()), set(os.listdir("/dev/fd"))
+    with Lab() as lab:
+        lookupd = lab.lookupd()
+        nsqd = lab.nsqd(lookupd=lookupd)
+        lab.consumer(nsqd)
+        lookupd.freeze()
+        lab.connect(nsqd).command("PUB waits_for_lookupd", b"x")
+        for _ in range(20):
+            lab.connect(nsqd)
+        nsqd.stop()
+    assert set(threading.enumerate()) <= threads
+    assert set(os.listdir("/dev/fd")) <= descriptors
+
+
+@posix_only
+def test_descriptors_above_1024(lab):
+    resource = pytest.importorskip("resource")
+    if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 1200:
+        pytest.skip("too few descriptors are allowed")
+    for _ in range(1030):
+        lab.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    assert lab.connect(lab.nsqd(lookupd=lab.lookupd())).ask("PUB t", b"x") == "OK"
+
+
+FORKING = """
+import gc, os, sys
+from tests.embedded.lab import Lab
+
+with Lab() as lab:
+    nsqd = lab.nsqd()
+    peer = lab.consumer(nsqd)
+    if os.fork() == 0:
+        nsqd.freeze()
+        nsqd.stop()
+        lab.pop_all()
+        gc.collect()
+        sys.exit()
+    assert os.wait()[1] == 0
+    assert peer.ask("PUB t", b"x") == "OK"
+
+    release, hold = os.pipe()
+    if os.fork() == 0:  # This child keeps its copies of the sockets open.
+        os.close(hold)
+        os.read(release, 1)
+        os._exit(0)
+    nsqd.stop()
+    assert peer.is_closed()
+    nsqd.start()
+    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+    os.close(hold)
+    os.wait()
+"""
+
+
+@posix_only
+def test_forked_children_do_not_disturb_the_server():
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", FORKING], cwd=root, check=True, timeout=30)
