@@ -153,7 +153,7 @@ class Trial:
             ca_file=self.servers.ca_file,
             pause=case.pause,
             live=bool(case.rate),
-            distant=bool(case.round_trip),
+            overlapping=bool(case.round_trip) or case.burst > 1,
             time_limit=2 * case.time_limit,
         )
         command = [self.python, "-m", "benchmarks.contenders", json.dumps(dataclasses.asdict(job))]

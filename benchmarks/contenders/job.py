@@ -24,7 +24,9 @@ class Job:
     ca_file: str
     pause: float
     live: bool
-    distant: bool
+    """Whether time-stamped messages arrive during the run, instead of waiting in a backlog."""
+    overlapping: bool
+    """Whether they arrive less than a round trip apart."""
     time_limit: int
 
     @property

@@ -1,6 +1,7 @@
 """The limit: a raw socket with no heartbeats, timeouts, reconnection or bookkeeping."""
 
 import json
+import mmap
 import selectors
 import socket
 import ssl
@@ -12,7 +13,8 @@ from benchmarks.contenders.job import CHANNEL, MAX_IN_FLIGHT, Job, host_and_port
 from benchmarks.contenders.meter import Handler, Meter
 
 OK = b"\0\0\0\x06\0\0\0\0OK"
-READ_SIZE = 64 * 1024
+READ_SIZE = 128 * 1024
+BUFFER_SIZE = 4 * 1024 * 1024
 MESSAGE_FRAME = 2
 ID_OFFSET, BODY_OFFSET = 18, 34
 
@@ -34,10 +36,12 @@ def pub(topic: bytes, body: bytes) -> bytes:
 
 
 def mpub(topic: bytes, bodies: Sequence[bytes]) -> bytes:
-    parts = [b""] * (2 * len(bodies))
-    parts[::2], parts[1::2] = map(pack_size, map(len, bodies)), bodies
-    data = b"".join(parts)
-    return b"MPUB %b\n%b%b%b" % (topic, pack_size(len(data) + 4), pack_size(len(bodies)), data)
+    sizes = list(map(len, bodies))
+    total = 4 + 4 * len(sizes) + sum(sizes)
+    parts = [b"MPUB %b\n%b%b" % (topic, pack_size(total), pack_size(len(sizes)))]
+    parts *= 1 + 2 * len(sizes)
+    parts[1::2], parts[2::2] = map(pack_size, sizes), bodies
+    return b"".join(parts)
 
 
 def confirm(sock: socket.socket, count: int = 1) -> None:
@@ -96,7 +100,7 @@ class Reader:
 
     def __init__(self, job: Job, address: str) -> None:
         features, ready = job.features, MAX_IN_FLIGHT
-        if job.live and job.distant:  # RDY 1 could not keep up, at a round trip per message.
+        if job.live and job.overlapping:  # RDY 1 would fall behind, at a round trip per message.
             features["output_buffer_size"] = -1
         elif job.live:
             ready = 1
@@ -106,8 +110,8 @@ class Reader:
             context = ssl.create_default_context(cafile=job.ca_file)
             self.sock = context.wrap_socket(self.sock, server_hostname=host_and_port(address)[0])
         self._encode, self._decode = _codec(job.transport)
-        self._parts: list[bytes] = []
-        self._missing = 0
+        self._buffer = mmap.mmap(-1, BUFFER_SIZE)  # Unlike a bytearray's, its slices are bytes.
+        self._length = 0
         self.sock.sendall(self._encode(f"SUB {job.topic} {CHANNEL}\nRDY {ready}\n".encode()))
 
     def _identify(self, features: dict[str, int]) -> None:
@@ -118,31 +122,37 @@ class Reader:
 
     def read(self, handle: Handler) -> None:
         """Read once, handle every whole message, and finish them all in one write."""
-        received = self.sock.recv(max(READ_SIZE, self._missing))
-        if not received:
-            raise ConnectionError("nsqd closed the connection")
-        self._parts.append(self._decode(received))
-        self._missing -= len(self._parts[-1])
-        if self._missing > 0:
-            return
-        data, ids = b"".join(self._parts), []
-        start, length = 0, len(data)
+        buffer, ids = self._buffer, []
+        start, length = 0, self._length + self._receive()
         while start + 8 <= length:
-            size, kind = unpack_header(data, start)
+            size, kind = unpack_header(buffer, start)
             end = start + 4 + size
             if end > length:
-                self._missing = end - length
                 break
             if kind == MESSAGE_FRAME:
-                ids.append(data[start + ID_OFFSET : start + BODY_OFFSET])
-                handle(data[start + BODY_OFFSET : end])
+                ids.append(buffer[start + ID_OFFSET : start + BODY_OFFSET])
+                handle(buffer[start + BODY_OFFSET : end])
             start = end
-        self._parts = [data[start:]]
+        self._length = length - start
+        if start:
+            buffer.move(0, start, self._length)
         if ids:
             self.sock.sendall(self._encode(b"FIN %b\n" % b"\nFIN ".join(ids)))
 
+    def _receive(self) -> int:
+        """Add one read to the buffer, and return by how much that has grown."""
+        free = memoryview(self._buffer)[self._length :]
+        received = self.sock.recv_into(free, READ_SIZE)
+        if not received:
+            raise ConnectionError("nsqd closed the connection")
+        if self._decode is None:
+            return received
+        data = self._decode(bytes(free[:received]))
+        free[: len(data)] = data
+        return len(data)
 
-def _codec(transport: str) -> tuple[Transform, Transform]:
+
+def _codec(transport: str) -> tuple[Transform, Transform | None]:
     if transport == "snappy":
         import snappy  # The harness imports this module too, and may not have it.
 
@@ -153,4 +163,4 @@ def _codec(transport: str) -> tuple[Transform, Transform]:
             lambda data: deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH),
             zlib.decompressobj(wbits=-15).decompress,
         )
-    return bytes, bytes
+    return bytes, None
