@@ -92,7 +92,7 @@ class Cluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Cluster on {self.backend}: {[*self.nsqds, *self.lookupds]}>"
+        return f"<Cluster on {self.backend}: {self._nodes}>"
 
     def client(self, **options: Any) -> simplensq.Client:
         """Return a ``Client`` that is closed with the cluster. ``options`` override its defaults.
@@ -121,7 +121,7 @@ class Cluster:
             return
         self._closed = True
         with self._cleanup:
-            for node in (*self.lookupds, *self.nsqds):
+            for node in self._nodes:
                 node.thaw()  # Or each client would wait out its timeout to say goodbye.
 
     def tls_context(self) -> ssl.SSLContext:
@@ -149,6 +149,10 @@ class Cluster:
         if self._auth_server is None:
             raise ClusterError("this cluster has no auth server; make it with auth=...")
         return self._auth_server
+
+    @property
+    def _nodes(self) -> list[Node[Any]]:
+        return [*self.lookupds, *self.nsqds]
 
     @property
     def _tls(self) -> Certificates:
@@ -197,6 +201,6 @@ class Cluster:
             node._await_ready()
 
     def _restart_borrowed(self) -> None:
-        for node in (*self.lookupds, *self.nsqds):
+        for node in self._nodes:
             if node._server.borrowed:
                 node.start()

@@ -43,23 +43,25 @@ def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server
     project = _Project(order.compose_file, client)
     found = project.containers()
     cleanup.callback(project.restore, found)
-    if set(project.run("config", "--services").split()) - set(map(_service, found)):
-        project.run("up", "--no-start", "--no-recreate")
+    borrowed = list(filter(_is_up, found))
+    containers = found
+    if set(project.run("config", "--services").split()) - set(map(_service, borrowed)):
+        project.run("up", "--detach", "--no-recreate")
+        containers = project.containers()
 
-    containers = project.containers()
     chosen: list[Server] = []
-    for program, count in (("nsqlookupd", order.lookupds), ("nsqd", order.nsqds)):
+    for program, count in (("nsqd", order.nsqds), ("nsqlookupd", order.lookupds)):
         offered = [container for container in containers if _program(container) == program]
         if len(offered) < count:
             raise BackendUnavailable(
                 f"{order.compose_file} runs {len(offered)} {program}, not {count}; "
                 "edit the file or use another backend"
             )
-        chosen += [_Service(container, client, folder) for container in offered[:count]]
-        # A surplus server is not started, as lookups would lead to a node that tests cannot see.
-        containers = [container for container in containers if container not in offered[count:]]
-    if idle := {_service(container) for container in containers if not _is_up(container)}:
-        project.run("up", "--detach", "--no-recreate", *sorted(idle))
+        chosen += [_Service(each, client, folder, each in borrowed) for each in offered[:count]]
+        # Lookups should not lead to a node that the test cannot see.
+        for surplus in set(offered[count:]) - set(borrowed):
+            with reporting(f"stop {surplus.name}"):
+                surplus.stop()
     return chosen
 
 
@@ -100,7 +102,9 @@ class _Project:
 
 
 class _Service(Contained):
-    def __init__(self, container: Container, client: docker.DockerClient, folder: Path) -> None:
+    def __init__(
+        self, container: Container, client: docker.DockerClient, folder: Path, borrowed: bool
+    ) -> None:
         program = _program(container)
         flags = _flags(container)
         tcp, http = (
@@ -108,7 +112,7 @@ class _Service(Contained):
             for name, default in _DEFAULT_PORTS[program].items()
         )
         super().__init__(plans.Plan(program, folder, tcp, http, flags), client, str(container.name))
-        self.borrowed = _is_up(container)
+        self.borrowed = borrowed
 
     def discard(self) -> None:
         """Leave it for the project to take down, which it cannot do to a paused container."""

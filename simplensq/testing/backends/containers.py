@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -18,15 +20,23 @@ IMAGE = "nsqio/nsq:v1.3.0"
 
 @contextmanager
 def engine() -> Iterator[docker.DockerClient]:
-    """Connect to the engine that ``DOCKER_HOST`` names, or else to the local one."""
-    try:
-        client = docker.from_env(timeout=2 * PATIENCE)
-    except DockerException as error:
-        raise BackendUnavailable(
-            f"no Docker engine answers ({error}); start one or use another backend"
-        ) from error
-    with closing(client):
+    with closing(_connect()) as client:
         yield client
+
+
+def _connect() -> docker.DockerClient:
+    with warnings.catch_warnings():
+        # The docker package drops its socket unclosed when it cannot connect. Collect it
+        # here, or the warning fails some later test in a suite that has warnings as errors.
+        warnings.filterwarnings("ignore", "unclosed <socket", ResourceWarning)
+        try:
+            return docker.from_env(timeout=2 * PATIENCE)
+        except DockerException as error:
+            reason = str(error)
+        gc.collect()
+    raise BackendUnavailable(
+        f"no Docker engine answers ({reason}); start one or use another backend"
+    )
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from simplensq.testing import plans
 from simplensq.testing.backends.server import Server
+from simplensq.testing.embedded import Nsqd, Nsqlookupd
+from simplensq.testing.errors import BackendUnavailable
 
 
 def check() -> None:
@@ -19,10 +21,11 @@ def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server
 
 class InProcess(Server):
     def __init__(self, plan: plans.Plan) -> None:
-        from simplensq.testing.embedded import Nsqd, Nsqlookupd
-
         super().__init__(plan)
-        self._server = Nsqd(plan.flags) if plan.program == "nsqd" else Nsqlookupd(plan.flags)
+        try:
+            self._server = Nsqd(plan.flags) if plan.program == "nsqd" else Nsqlookupd(plan.flags)
+        except (OSError, ValueError) as error:
+            raise BackendUnavailable(f"{error}; check the flags or use another backend") from error
 
     def start(self) -> None:
         self._server.start()
