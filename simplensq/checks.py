@@ -1,9 +1,14 @@
-"""Checks for numeric arguments, with messages that name the argument."""
+"""Checks for arguments, with messages that name the argument."""
 
 from __future__ import annotations
 
-LONGEST = 10**6
-"""Seconds (11 days). No duration may be longer, so each fits every timer that it meets."""
+from collections.abc import Sequence
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+LONGEST = 10**9
+"""Seconds (31 years). No duration may be longer, so each fits every timer that it meets."""
 
 
 def seconds(name: str, value: float, *, least: float = 0.0) -> float:
@@ -30,6 +35,13 @@ def integer(name: str, value: int, *, least: int = 1, most: int | None = None) -
     return value
 
 
+def choice(name: str, value: _T, choices: Sequence[object]) -> _T:
+    """Return ``value`` if it is one of ``choices``."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
 def instance(name: str, value: object, kind: type | tuple[type, ...], wording: str) -> None:
     """Refuse a ``value`` of the wrong type, without quoting it: it may be a secret."""
     if not isinstance(value, kind):
@@ -37,6 +49,11 @@ def instance(name: str, value: object, kind: type | tuple[type, ...], wording: s
 
 
 def function(name: str, value: object) -> None:
-    """Refuse a ``value`` that cannot be called."""
+    """Refuse a ``value`` that cannot be called, or that a call would not run."""
+    import inspect
+
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_lazy(value) for is_lazy in lazy):
+        raise TypeError(f"{name} must be a plain function: calling this one would not run it")

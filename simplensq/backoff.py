@@ -1,0 +1,43 @@
+"""How long to wait before trying again."""
+
+from __future__ import annotations
+
+import random
+
+from simplensq import checks
+
+_GROWTH = 1.5
+_JITTER = random.SystemRandom()  # Not the program's generator, which it may have seeded.
+
+
+def jittered(seconds: float) -> float:
+    """Shorten a wait by up to a quarter, so that many clients do not act in step."""
+    return seconds * _JITTER.uniform(0.75, 1.0)
+
+
+class Backoff:
+    """Jittered waits that grow by half each time, from ``initial`` to ``maximum`` seconds.
+
+    ``attempts`` is how often a lost node is dialled again before it is given up;
+    ``None`` is for ever.
+    """
+
+    __slots__ = ("attempts", "initial", "maximum")
+
+    def __init__(
+        self, *, initial: float = 0.1, maximum: float = 15, attempts: int | None = None
+    ) -> None:
+        self.initial = checks.timeout("initial", initial)
+        self.maximum = checks.seconds("maximum", maximum, least=initial)
+        self.attempts = None if attempts is None else checks.integer("attempts", attempts, least=0)
+
+    def __repr__(self) -> str:
+        return f"Backoff(initial={self.initial}, maximum={self.maximum}, attempts={self.attempts})"
+
+    def delay(self, failures: int) -> float:
+        """Return the wait after this many failures in a row."""
+        return jittered(min(self.initial * _GROWTH ** min(failures - 1, 100), self.maximum))
+
+    def exhausted(self, failures: int) -> bool:
+        """Tell whether to give up after this many failures in a row."""
+        return self.attempts is not None and failures > self.attempts

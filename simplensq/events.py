@@ -1,0 +1,75 @@
+"""Telling the log and the user's callback what happens to connections."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from simplensq import process
+from simplensq.errors import NSQError
+from simplensq.process import log
+
+Kind = Literal["connected", "disconnected", "reconnected", "error", "closed"]
+
+_BACKLOG = 10_000  # Events kept for a callback that is behind; the oldest go first.
+_FAREWELL = 0.2  # Seconds that closing waits for the callback.
+
+
+class Event(NamedTuple):
+    """Something that happened to the connection with one server."""
+
+    kind: Kind
+    """``connected``, ``disconnected`` (lost), ``reconnected``, ``closed`` (on purpose),
+    or ``error`` (a dial or a lookup failed)."""
+    address: str
+    """The nsqd's ``host:port``, or the lookupd's URL."""
+    error: NSQError | None = None
+    """The cause, for ``disconnected`` and ``error``."""
+
+
+class Events:
+    """Runs the callback in order on a thread of its own, so that it can hold nothing up."""
+
+    def __init__(self, callback: Callable[[Event], object] | None) -> None:
+        self._callback = callback
+        self.after_fork()
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._backlog: deque[Event] = deque(maxlen=_BACKLOG)
+        self._thread: threading.Thread | None = None
+
+    def emit(self, kind: Kind, address: object, error: NSQError | None = None) -> None:
+        if error is None:
+            log.info("%s: %s", kind, address)
+        else:
+            log.warning("%s: %s", kind, error)
+        if self._callback is None:
+            return
+        with self._lock:
+            self._backlog.append(Event(kind, str(address), error))
+            if self._thread is None:
+                try:
+                    self._thread = process.spawn("events", self._deliver, self._callback)
+                except RuntimeError as refusal:  # At exit, some Pythons start no thread.
+                    log.debug("on_event was not called: %s", refusal)
+
+    def flush(self) -> None:
+        """Give the callback a moment to catch up."""
+        if (thread := self._thread) and thread is not threading.current_thread():
+            thread.join(_FAREWELL)
+
+    def _deliver(self, callback: Callable[[Event], object]) -> None:
+        while True:
+            with self._lock:
+                if not self._backlog:
+                    self._thread = None
+                    return
+                event = self._backlog.popleft()
+            try:
+                callback(event)
+            except BaseException:
+                log.exception("on_event raised for %s", event)

@@ -1,0 +1,60 @@
+"""One socket to one nsqd, and what is known about it."""
+
+from __future__ import annotations
+
+import math
+import socket
+from time import monotonic
+from typing import TypeVar, cast
+
+from simplensq import process
+from simplensq.net import sockets
+from simplensq.net.addresses import Address
+from simplensq.wire.handshake import Conversation, Terms
+from simplensq.wire.stream import Stream
+
+_T = TypeVar("_T")
+
+
+class Connection:
+    """It has one owner at a time, and so needs no lock."""
+
+    def __init__(self, address: Address, sock: socket.socket, max_message_size: int) -> None:
+        self.address = address
+        self.socket = sock
+        self.stream = Stream(max_message_size)
+        self.terms = Terms()
+        self.round_trip = math.inf
+        """The quickest answer to a question so far, in seconds."""
+        process.reset_after_fork(self)
+
+    def converse(self, conversation: Conversation[_T], deadline: float) -> _T:
+        """Do the writing and the waiting for a conversation; return its result."""
+        try:
+            output = next(conversation)
+            while True:
+                self.socket.settimeout(sockets.remaining(deadline))
+                asked_at = monotonic()
+                if output:
+                    self.socket.sendall(output)
+                answer = self.receive(4096)
+                if output:
+                    self.round_trip = min(self.round_trip, monotonic() - asked_at)
+                output = conversation.send(answer)
+        except StopIteration as end:
+            return cast(_T, end.value)
+
+    def receive(self, most: int) -> bytes:
+        """Read once. The end of the stream raises ``EOFError``."""
+        if data := self.socket.recv(most):
+            return data
+        raise EOFError
+
+    def close(self) -> None:
+        """Drop the descriptor and say nothing, which is also all that a forked child may do."""
+        self.socket.close()
+
+    after_fork = close
+
+    def __del__(self) -> None:
+        self.close()  # An interrupt can leave a connection with no owner.

@@ -1,0 +1,173 @@
+"""Turning an address into a ready connection, or into an error that says why not."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from simplensq.errors import ConnectError, NSQError, ServerError, TLSError
+from simplensq.events import Events
+from simplensq.net import sockets
+from simplensq.net.addresses import Address
+from simplensq.net.connection import Connection
+from simplensq.settings import Settings
+from simplensq.wire import handshake
+from simplensq.wire.refusals import AuthFailed, TLSNeeded
+
+if TYPE_CHECKING:
+    import ssl
+
+    from simplensq.wire.tls import TLS
+
+FAILURES = (OSError, EOFError, NSQError)
+"""What using a connection can raise. :meth:`Dialer.diagnose` makes sense of each."""
+
+# The largest buffer and the quickest flush that nsqd allows unless told otherwise.
+_OUTPUT_BUFFER = {"output_buffer_size": 65_536, "output_buffer_timeout": 25}
+
+
+def is_outage(error: NSQError) -> bool:
+    """Tell a failure that time may mend from a refusal, which will only be repeated."""
+    return isinstance(error, ConnectError) and not isinstance(error, TLSError)
+
+
+def combine(errors: Sequence[NSQError]) -> NSQError:
+    """Return one error for several servers: a refusal if there is one, as it says the most."""
+    if refusal := next((error for error in errors if not is_outage(error)), None):
+        return refusal
+    reasons = list(dict.fromkeys(map(str, errors)))
+    if len(reasons) == 1:
+        return errors[0]
+    more = f" | and {len(reasons) - 3} more" if len(reasons) > 3 else ""
+    return ConnectError(" | ".join(reasons[:3]) + more)
+
+
+class Dialer:
+    """Dials for one client, from any thread, and remembers what each node turned out to need."""
+
+    def __init__(self, settings: Settings, events: Events) -> None:
+        self.settings = settings
+        self.events = events
+        self._system_context: ssl.SSLContext | None = None
+        self._needs_tls: set[Address] = set()
+        self._limits_buffer: set[Address] = set()
+        self._secret_has_worked = False
+
+    def publisher(self, address: Address, deadline: float) -> Connection:
+        """Connect with heartbeats off, so that an idle connection needs no attention."""
+        return self._dial(address, deadline, {"heartbeat_interval": -1}, None)
+
+    def subscriber(
+        self, address: Address, deadline: float, topic: str, channel: str, sample_rate: int
+    ) -> Connection:
+        """Connect and join a channel."""
+        identity = {
+            "heartbeat_interval": round(self.settings.heartbeat_interval * 1000),
+            "sample_rate": sample_rate,
+        }
+        return self._dial(address, deadline, identity, (topic, channel))
+
+    def adapt(self, address: Address, error: Exception) -> bool:
+        """Learn from ``error``; tell whether a new connection would avoid it."""
+        if isinstance(error, TLSNeeded) and self.settings.tls is None:
+            self._needs_tls.add(address)
+            return True
+        if isinstance(error, ServerError) and "output buffer" in str(error):
+            self._limits_buffer.add(address)
+            return True
+        return False
+
+    def diagnose(self, address: Address, error: Exception) -> NSQError:
+        """Turn one of ``FAILURES`` into an error that names the node, the cause and the mend."""
+        place = f"nsqd {address}"
+        if isinstance(error, AuthFailed) and self._secret_has_worked:
+            return ConnectError(
+                f"{place}: E_AUTH_FAILED for a secret that worked before; "
+                "its auth server may be down"
+            )
+        if isinstance(error, ServerError):
+            return ServerError(f"{place}: {error}", error.code)
+        if isinstance(error, NSQError):
+            public = next(k for k in type(error).__mro__ if k.__module__ == NSQError.__module__)
+            result: NSQError = public(f"{place}: {error}")
+            return result
+        return ConnectError(f"{place}: {self._describe(address, error)}")
+
+    def _dial(
+        self,
+        address: Address,
+        deadline: float,
+        identity: Mapping[str, object],
+        subscription: tuple[str, str] | None,
+    ) -> Connection:
+        lessons: set[type[Exception]] = set()
+        while True:
+            try:
+                return self._try(address, deadline, identity, subscription)
+            except FAILURES as error:
+                if type(error) in lessons or not self.adapt(address, error):
+                    raise self.diagnose(address, error) from error
+                lessons.add(type(error))
+
+    def _try(
+        self,
+        address: Address,
+        deadline: float,
+        identity: Mapping[str, object],
+        subscription: tuple[str, str] | None,
+    ) -> Connection:
+        settings = self.settings
+        identity = {**settings.identity, **identity}
+        if subscription and address not in self._limits_buffer:
+            identity |= _OUTPUT_BUFFER
+        tls = self._tls(address)
+        sock = sockets.connect(address, deadline)
+        connection = Connection(address, sock, settings.max_message_size)
+        authenticated = False
+
+        def secret() -> bytes | None:
+            nonlocal authenticated
+            exposed = tls is None and not sockets.is_loopback(address, sock)
+            if settings.secret and exposed and settings.tls is None:
+                raise TLSNeeded("auth_secret would cross the network in plain text")
+            authenticated = True
+            return settings.secret
+
+        try:
+            greeting = handshake.greet(connection.stream, identity, tls, secret)
+            connection.terms = connection.converse(greeting, deadline)
+            self._secret_has_worked |= authenticated
+            if subscription:
+                connection.converse(handshake.subscribe(connection.stream, *subscription), deadline)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _tls(self, address: Address) -> TLS | None:
+        wanted = self.settings.tls
+        if not wanted and address not in self._needs_tls:
+            return None
+        import ssl
+
+        from simplensq.wire.tls import TLS
+
+        if isinstance(wanted, ssl.SSLContext):
+            return TLS(wanted, address.host)
+        self._system_context = self._system_context or ssl.create_default_context()
+        return TLS(self._system_context, address.host)
+
+    def _describe(self, address: Address, error: Exception) -> str:
+        discovered = address not in self.settings.nsqds
+        advertised = "lookupd advertises this address: see --broadcast-address or address_map"
+        if isinstance(error, socket.gaierror):
+            mend = advertised if discovered else "check its spelling"
+            return f"the name does not resolve ({error}); {mend}"
+        if isinstance(error, ConnectionRefusedError):
+            return "connection refused; is nsqd running?" + f" If so, {advertised}" * discovered
+        if isinstance(error, TimeoutError):
+            return "no answer in time; it may be frozen, overloaded or behind a firewall"
+        if isinstance(error, EOFError):
+            return "it closed the connection"
+        return str(error)

@@ -1,0 +1,103 @@
+"""A client's options, checked once and then shared by everything that it starts."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Literal, get_args
+
+from simplensq import checks
+from simplensq.backoff import Backoff
+from simplensq.net import addresses
+from simplensq.version import __version__
+
+if TYPE_CHECKING:
+    import ssl
+
+Compression = Literal["snappy", "deflate"]
+Strategy = Literal["round_robin", "random", "failover"]
+
+
+class Settings:
+    """The options of :class:`simplensq.Client`, which documents them."""
+
+    def __init__(
+        self,
+        *,
+        nsqd: str | Iterable[str] | None,
+        lookupd: str | Iterable[str] | None,
+        tls: bool | ssl.SSLContext | None,
+        compression: Compression | None,
+        deflate_level: int,
+        auth_secret: str | bytes | None,
+        timeout: float,
+        heartbeat_interval: float,
+        msg_timeout: float | None,
+        lookupd_poll_interval: float,
+        reconnect: Backoff,
+        strategy: Strategy,
+        address_map: Mapping[str, str] | None,
+        max_message_size: int,
+        client_id: str | None,
+        hostname: str | None,
+    ) -> None:
+        if nsqd is None and lookupd is None:
+            nsqd = "127.0.0.1"
+        url = partial(addresses.http, default_port=addresses.LOOKUPD_HTTP_PORT)
+        self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.tcp)
+        self.lookupds = () if lookupd is None else addresses.several("lookupd", lookupd, url)
+        checks.instance("address_map", address_map, (Mapping, type(None)), "a mapping")
+        self.address_map = {
+            addresses.tcp(advertised): addresses.tcp(reachable)
+            for advertised, reachable in (address_map or {}).items()
+        }
+
+        self.tls = _check_tls(tls)
+        self.secret = _check_secret(auth_secret)
+        self.timeout = checks.timeout("timeout", timeout)
+        self.heartbeat_interval = checks.seconds("heartbeat_interval", heartbeat_interval, least=1)
+        self.poll_interval = checks.timeout("lookupd_poll_interval", lookupd_poll_interval)
+        checks.instance("reconnect", reconnect, Backoff, "a Backoff")
+        self.reconnect = reconnect
+        self.strategy = checks.choice("strategy", strategy, get_args(Strategy))
+        self.max_message_size = checks.integer("max_message_size", max_message_size)
+
+        checks.choice("compression", compression, (None, *get_args(Compression)))
+        checks.instance("hostname", hostname, (str, type(None)), "a str")
+        checks.instance("client_id", client_id, (str, type(None)), "a str")
+        hostname = hostname or socket.gethostname()
+        self.identity: dict[str, object] = {
+            "client_id": client_id or hostname.partition(".")[0],
+            "hostname": hostname,
+            "user_agent": f"simplensq/{__version__}",
+            "snappy": compression == "snappy",
+            "deflate": compression == "deflate",
+            "deflate_level": checks.integer("deflate_level", deflate_level, most=9),
+        }
+        if msg_timeout is not None:
+            checks.seconds("msg_timeout", msg_timeout, least=1)
+            self.identity["msg_timeout"] = round(msg_timeout * 1000)
+
+    def for_node(self, nsqd: str) -> Settings:
+        settings = object.__new__(Settings)
+        vars(settings).update(vars(self), nsqds=(addresses.tcp(nsqd),), lookupds=())
+        return settings
+
+    def describe_lookupds(self) -> str:
+        return ", ".join(map(addresses.without_login, self.lookupds))
+
+
+def _check_tls(tls: bool | ssl.SSLContext | None) -> bool | ssl.SSLContext | None:
+    # Whoever made a context has imported ssl; everyone else is spared the cost.
+    context_type = sys.modules["ssl"].SSLContext if "ssl" in sys.modules else bool
+    checks.instance("tls", tls, (bool, type(None), context_type), "a bool or an ssl.SSLContext")
+    return tls
+
+
+def _check_secret(secret: str | bytes | None) -> bytes | None:
+    checks.instance("auth_secret", secret, (str, bytes, type(None)), "a str or bytes")
+    if secret is not None and not secret:
+        raise ValueError("auth_secret is empty; pass None for no secret")
+    return secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret

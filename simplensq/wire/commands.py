@@ -1,0 +1,75 @@
+"""What a client says to nsqd: one function per command. Names must be checked already."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+
+MAGIC = b"  V2"
+NOP = b"NOP\n"
+CLS = b"CLS\n"
+
+PING = b"TOUCH 0000000000000000\n"
+"""NSQ has no ping, but nsqd answers this with a harmless ``E_TOUCH_FAILED``."""
+
+MAX_BODY = 2**31 - 1
+"""The most that a length field can say."""
+
+_length = struct.Struct(">i").pack
+
+
+def identify(fields: Mapping[str, object]) -> bytes:
+    return _with_body(b"IDENTIFY\n", json.dumps(fields).encode())
+
+
+def auth(secret: bytes) -> bytes:
+    return _with_body(b"AUTH\n", secret)
+
+
+def sub(topic: str, channel: str) -> bytes:
+    return f"SUB {topic} {channel}\n".encode()
+
+
+def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
+    line = f"DPUB {topic} {_milliseconds(delay)}\n" if delay else f"PUB {topic}\n"
+    return _with_body(line.encode(), body)
+
+
+def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
+    # Slice assignment interleaves lengths and bodies with no Python code run per message.
+    parts = [b""] * (1 + 2 * len(bodies))
+    parts[1::2] = map(_length, map(len, bodies))
+    parts[2::2] = bodies
+    parts[0] = b"MPUB %b\n%b%b" % (topic.encode(), _length(mpub_size(bodies)), _length(len(bodies)))
+    return b"".join(parts)
+
+
+def mpub_size(bodies: Sequence[bytes]) -> int:
+    """Return the size that nsqd compares with its ``--max-body-size``."""
+    return 4 + 4 * len(bodies) + sum(map(len, bodies))
+
+
+def rdy(count: int) -> bytes:
+    return b"RDY %d\n" % count
+
+
+def fin(message_ids: Sequence[str], suffix: str) -> bytes:
+    """Finish several messages. Each id is nsqd's own, followed by ``suffix``."""
+    return ("FIN " + "FIN ".join(message_ids)).replace(suffix, "\n").encode()
+
+
+def req(message_id: str, delay: float) -> bytes:
+    return f"REQ {message_id[:16]} {_milliseconds(delay)}\n".encode()
+
+
+def touch(message_id: str) -> bytes:
+    return f"TOUCH {message_id[:16]}\n".encode()
+
+
+def _with_body(line: bytes, body: bytes) -> bytes:
+    return line + _length(len(body)) + body
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

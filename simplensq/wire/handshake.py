@@ -1,0 +1,107 @@
+"""The opening of a connection: IDENTIFY, TLS, compression, AUTH and SUB, in that order.
+
+Each conversation is a generator. It yields bytes to write, is sent the next bytes read,
+and returns its result. Whoever drives it does the waiting.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Generator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from simplensq.errors import AuthError, ProtocolError, TLSError
+from simplensq.wire import codecs, commands, frames, refusals
+from simplensq.wire.stream import Stream
+
+if TYPE_CHECKING:
+    from simplensq.wire.tls import TLS
+
+_T = TypeVar("_T")
+Conversation = Generator[bytes, bytes, _T]
+
+
+class Terms(NamedTuple):
+    """What nsqd agreed to. Durations are seconds."""
+
+    max_rdy: int = 2500
+    msg_timeout: float = 60.0
+    max_msg_timeout: float = 900.0
+
+
+def greet(
+    stream: Stream,
+    identity: Mapping[str, object],
+    tls: TLS | None,
+    secret: Callable[[], bytes | None],
+) -> Conversation[Terms]:
+    """Negotiate a connection. ``secret`` is called only if nsqd asks for one."""
+    fields = {**identity, "feature_negotiation": True, "tls_v1": tls is not None}
+    offer = _parse_offer((yield from _ask(stream, commands.MAGIC + commands.identify(fields))))
+
+    if tls is not None:
+        if not offer.get("tls_v1"):
+            raise TLSError("it declined TLS; start nsqd with --tls-cert and --tls-key")
+        done, flight = tls.handshake(stream.take_rest())
+        while not done:
+            done, flight = tls.handshake((yield flight))
+        stream.upgrade(tls)
+        yield from _expect_ok(stream, flight)
+
+    if offer.get("snappy") or offer.get("deflate"):
+        level = min(_number(offer, "deflate_level", 6), 9) if offer.get("deflate") else None
+        stream.upgrade(codecs.Snappy() if level is None else codecs.Deflate(level))
+        yield from _expect_ok(stream)
+
+    if offer.get("auth_required"):
+        if (key := secret()) is None:
+            raise AuthError("it requires a secret; pass auth_secret or set NSQ_AUTH_SECRET")
+        yield from _ask(stream, stream.encode(commands.auth(key)))
+
+    return Terms(
+        _number(offer, "max_rdy_count", 2500),
+        _number(offer, "msg_timeout", 60_000) / 1000,
+        _number(offer, "max_msg_timeout", 900_000) / 1000,
+    )
+
+
+def subscribe(stream: Stream, topic: str, channel: str) -> Conversation[None]:
+    """Join a channel. No message comes until RDY is sent."""
+    yield from _expect_ok(stream, stream.encode(commands.sub(topic, channel)))
+
+
+def _ask(stream: Stream, output: bytes) -> Conversation[bytes]:
+    """Write ``output`` and return the next response."""
+    while True:
+        reply = stream.reply((yield output)) if output else stream.reply()
+        while reply is None:
+            reply = stream.reply((yield b""))
+        if reply.is_error:
+            raise refusals.explain(reply.text)
+        if reply.text != frames.HEARTBEAT:
+            return reply.text
+        output = b""
+
+
+def _expect_ok(stream: Stream, output: bytes = b"") -> Conversation[None]:
+    if (response := (yield from _ask(stream, output))) != frames.OK:
+        raise ProtocolError(f"it said {response[:40]!r} where nsqd says OK")
+
+
+def _parse_offer(response: bytes) -> dict[str, Any]:
+    if response == frames.OK:  # A server that negotiates nothing.
+        return {}
+    try:
+        offer = json.loads(response)
+    except (ValueError, RecursionError):
+        offer = None
+    if not isinstance(offer, dict):
+        raise ProtocolError(f"its answer to IDENTIFY is no JSON object: {response[:40]!r}")
+    return offer
+
+
+def _number(offer: Mapping[str, Any], name: str, default: int) -> int:
+    value = offer.get(name, default)
+    if not isinstance(value, int) or not 0 < value < 2**63:
+        raise ProtocolError(f"its answer to IDENTIFY has an impossible {name}")
+    return value
