@@ -1,0 +1,43 @@
+# Each target sets up what it needs in .venv. PYTHON picks the interpreter for that.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test integration lint docs bench chaos fuzz clean
+
+$(INSTALLED): setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+# The tests mostly wait for timers, so they gain from more workers than there are cores.
+test: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
+
+# The suite brings docker-compose.yml up, and takes it down again however it ends.
+integration: $(INSTALLED)
+	$(BIN)/python -m pytest --nsq-backend=compose $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info

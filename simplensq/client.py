@@ -1,0 +1,309 @@
+"""The client: what a program holds on to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from simplensq import checks, process
+from simplensq.backoff import Backoff
+from simplensq.consuming.answers import Desk, Ledger, check_id
+from simplensq.consuming.dedupe import Dedupe
+from simplensq.consuming.feed import Feed
+from simplensq.consuming.message import Message, check_requeue
+from simplensq.consuming.options import Options
+from simplensq.consuming.subscription import Subscription
+from simplensq.errors import NSQError
+from simplensq.events import Event, Events
+from simplensq.net.dialer import Dialer
+from simplensq.publishing.arguments import (
+    Body,
+    check_bodies,
+    check_body,
+    check_delay,
+    check_iterable,
+    check_topic,
+)
+from simplensq.publishing.pipeline import Pipeline
+from simplensq.publishing.pool import Call, Pool
+from simplensq.publishing.sender import Sender, unconfirmed_error
+from simplensq.settings import Compression, Settings, Strategy
+from simplensq.wire import commands
+
+if TYPE_CHECKING:
+    import ssl
+
+_RECONNECT = Backoff()
+_MESSAGE_BACKOFF = Backoff(initial=0.2, maximum=10)
+
+
+class Client:
+    """Publishes to and consumes from an NSQ cluster.
+
+    It connects to nothing until it is used. Threads may share it, and it works on both sides
+    of a ``fork()``. :meth:`close`, a ``with`` block and a normal exit all close it cleanly.
+    Durations are seconds.
+
+    :param nsqd: TCP addresses: one, a sequence or a comma-separated string, each as ``host``,
+        ``host:port``, ``[::1]:4150`` or ``tcp://host:port``. If ``lookupd`` is not given
+        either, it is ``127.0.0.1:4150``.
+    :param lookupd: HTTP addresses of nsqlookupd in the same forms, or full URLs.
+    :param tls: ``True`` verifies nsqd against the system's roots; an ``ssl.SSLContext`` brings
+        your own CA or a client certificate; ``False`` is plain. ``None`` is plain, but acts as
+        ``True`` where nsqd demands TLS or where the secret would leave this machine.
+    :param compression: ``"snappy"`` or ``"deflate"``.
+    :param deflate_level: From 1 to 9; nsqd may lower it.
+    :param auth_secret: Sent to nsqd if it asks for one, and to nothing else.
+    :param timeout: The deadline for one call, its DNS, connects and retries included.
+    :param heartbeat_interval: A subscription drops a node that is silent for nearly twice this.
+    :param msg_timeout: How long nsqd waits for an answer; by default, its own setting.
+    :param lookupd_poll_interval: The longest time between two lookups.
+    :param reconnect: The waits between dials of a lost node.
+    :param strategy: How a node is chosen to publish to: ``"round_robin"``, ``"random"``, or
+        ``"failover"`` for the first healthy one.
+    :param address_map: From the ``host:port`` that lookupd advertises to one that can be reached.
+    :param max_message_size: A larger incoming message is a :class:`ProtocolError`.
+    :param client_id: Shown by nsqadmin; by default, the short host name.
+    :param hostname: Shown by nsqadmin; by default, the host name.
+    :param on_event: Called with each :class:`Event`, in order, on a thread of its own.
+    """
+
+    def __init__(
+        self,
+        nsqd: str | Iterable[str] | None = None,
+        *,
+        lookupd: str | Iterable[str] | None = None,
+        tls: bool | ssl.SSLContext | None = None,
+        compression: Compression | None = None,
+        deflate_level: int = 6,
+        auth_secret: str | bytes | None = None,
+        timeout: float = 5,
+        heartbeat_interval: float = 30,
+        msg_timeout: float | None = None,
+        lookupd_poll_interval: float = 15,
+        reconnect: Backoff = _RECONNECT,
+        strategy: Strategy = "round_robin",
+        address_map: Mapping[str, str] | None = None,
+        max_message_size: int = 64 << 20,
+        client_id: str | None = None,
+        hostname: str | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        settings = Settings(
+            nsqd=nsqd,
+            lookupd=lookupd,
+            tls=tls,
+            compression=compression,
+            deflate_level=deflate_level,
+            auth_secret=auth_secret,
+            timeout=timeout,
+            heartbeat_interval=heartbeat_interval,
+            msg_timeout=msg_timeout,
+            lookupd_poll_interval=lookupd_poll_interval,
+            reconnect=reconnect,
+            strategy=strategy,
+            address_map=address_map,
+            max_message_size=max_message_size,
+            client_id=client_id,
+            hostname=hostname,
+        )
+        if on_event is not None:
+            checks.function("on_event", on_event)
+        self._assemble(Dialer(settings, Events(on_event)))
+
+    def _assemble(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._pool = Pool(dialer)
+        self._ledger = Ledger()
+        self._take_held = self._ledger.held.pop
+        self._feeds: process.Registry[Feed] = process.Registry()
+        self._pipelines: process.Registry[Pipeline] = process.Registry()
+        self._closed = False
+
+    @classmethod
+    def from_env(cls, **options: Any) -> Client:
+        """Make a client from the environment; ``options`` take precedence.
+
+        It reads ``NSQD_TCP_ADDRESSES`` and ``NSQLOOKUPD_HTTP_ADDRESSES`` (both, unless ``nsqd``
+        or ``lookupd`` is given), and ``NSQ_AUTH_SECRET``. An empty variable counts as unset.
+        """
+        variables = {"auth_secret": "NSQ_AUTH_SECRET"}
+        if options.get("nsqd") is None and options.get("lookupd") is None:
+            variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
+        for option, variable in variables.items():
+            if options.get(option) is None:
+                options[option] = os.environ.get(variable, "").strip() or None
+        return cls(**options)
+
+    def for_node(self, nsqd: str) -> Client:
+        """Return a new client with the same options, for this one node. Close it separately."""
+        client = object.__new__(Client)
+        client._assemble(Dialer(self._dialer.settings.for_node(nsqd), self._dialer.events))
+        return client
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        settings = self._dialer.settings
+        nsqds = ", ".join(map(str, settings.nsqds))
+        return f"<Client nsqd=[{nsqds}] lookupd=[{settings.describe_lookupds()}]>"
+
+    def close(self) -> None:
+        """Flush every pipeline and close every subscription and connection.
+
+        Raises :class:`PublishError` if a pipeline had messages that could not be confirmed.
+        """
+        self._closed = True
+        feeds = list(self._feeds)
+        try:
+            for pipeline in self._pipelines:
+                pipeline.flush()
+        finally:
+            for feed in feeds:
+                feed.begin_close()
+            for feed in feeds:
+                feed.close()
+            self._pool.close()
+            self._dialer.events.flush()
+
+    def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
+        """Return once an nsqd has confirmed the message, or raise :class:`PublishError`.
+
+        :param body: Bytes, or a ``str`` to send as UTF-8. It may not be empty.
+        :param delay: Seconds before consumers get it.
+        """
+        topic, body, pool = check_topic(topic), check_body(body), self._pool
+        command = commands.pub(topic, body, check_delay(delay))
+        try:
+            pool.deliver(command, Call(monotonic() + pool.timeout))
+        except NSQError as error:
+            raise unconfirmed_error(error, 0, [(topic, body)]) from error
+
+    def publish_many(self, topic: str, bodies: Iterable[Body], *, delay: float = 0) -> int:
+        """Publish in batches spread over the nodes, and return the count. It is not atomic.
+
+        A list or tuple is checked whole before any I/O, and each body ends up either confirmed
+        or in ``PublishError.unconfirmed``. Any other iterable is read lazily, and no further
+        once something has failed.
+        """
+        topic, delay = check_topic(topic), check_delay(delay)
+        check_iterable(bodies)
+        if not isinstance(bodies, list | tuple):
+            with self.pipeline() as pipeline:
+                pipeline._publish_all(topic, delay, bodies)
+            return pipeline.confirmed
+        return Sender(self._pool).send_all(topic, delay, check_bodies(bodies))
+
+    def pipeline(self) -> Pipeline:
+        """Return a context manager whose ``publish`` does not wait; leaving the block does."""
+        pipeline = Pipeline(self._pool)
+        self._pipelines.add(pipeline)
+        return pipeline
+
+    def subscribe(
+        self,
+        topic: str | Iterable[str],
+        channel: str,
+        *,
+        limit: int | None = None,
+        idle_timeout: float | None = None,
+        max_in_flight: int = 2500,
+        auto_touch: bool = True,
+        backoff: Backoff | None = _MESSAGE_BACKOFF,
+        max_attempts: int | None = None,
+        dead_letter: str | Callable[[Message], object] | None = None,
+        dedupe: bool | Callable[[Message], Hashable] = False,
+        sample_rate: int = 0,
+        all_nodes: bool = False,
+    ) -> Subscription:
+        """Join a channel, and return its messages to loop over. Nothing is fetched until then.
+
+        Raises if no server can be reached within the timeout, or if every node refuses.
+        A topic that lookupd does not know yet is waited for.
+
+        :param topic: A name or several. With lookupd, also a pattern over dot-separated names:
+            ``*`` is one part and ``>`` is the rest.
+        :param limit: End the loop after this many messages, and fetch no more than that.
+        :param idle_timeout: End the loop when the queue has been empty for this long. If no
+            node could be reached for that time, raise :class:`ConnectError` instead.
+        :param max_in_flight: The most unanswered messages, over all nodes.
+        :param auto_touch: Keep alive the message or batch that the loop body is working on.
+        :param backoff: How to slow down when messages keep failing; ``None`` not to.
+        :param max_attempts: With ``dead_letter``: a message that is requeued at this attempt or
+            a later one goes there instead, and is finished once that has succeeded.
+        :param dead_letter: A topic to publish the body to, or a function of the message.
+        :param dedupe: Finish and skip repeats of recently finished messages. ``True`` compares
+            ids; a function of the message gives another key, or ``None`` for no key.
+        :param sample_rate: The percentage to receive. nsqd discards the rest, for the whole
+            channel.
+        :param all_nodes: Join on every node that lookupd knows, creating the topic there, so
+            that no first message waits for a lookup.
+        """
+        options = Options(
+            topic,
+            channel,
+            limit=limit,
+            idle_timeout=idle_timeout,
+            max_in_flight=max_in_flight,
+            auto_touch=auto_touch,
+            backoff=backoff,
+            max_attempts=max_attempts,
+            dead_letter=dead_letter,
+            dedupe=dedupe,
+            sample_rate=sample_rate,
+            all_nodes=all_nodes,
+        )
+        if options.topics.patterns and not self._dialer.settings.lookupds:
+            raise ValueError("a topic pattern needs lookupd, which knows what topics there are")
+        if self._closed:
+            raise NSQError("the client is closed")
+
+        desk = Desk()
+        desk.max_attempts = max_attempts
+        if isinstance(dead_letter, str):
+            desk.dead_letter = lambda message: self.publish(dead_letter, message.body)
+        else:
+            desk.dead_letter = dead_letter
+        repeats = Dedupe(None if dedupe is True else dedupe) if dedupe else None
+        desk.on_finish = repeats.finished if repeats else None
+
+        feed = Feed(self._dialer, options, self._ledger, desk)
+        self._feeds.add(feed)
+        subscription = Subscription(feed, self._ledger.held, repeats)
+        feed.open()
+        return subscription
+
+    def finish(self, message_id: str) -> None:
+        """Tell nsqd that a message has been dealt with.
+
+        Like every answer, it may come from any thread, also after the loop has ended, and is
+        on the wire within 50 ms. The first answer wins; a repeated or late one is ignored.
+        """
+        try:
+            self._take_held(message_id)._parcel.finish(message_id)
+        except (KeyError, TypeError):
+            self._ledger.miss(message_id, finishing=True)
+
+    def requeue(self, message_id: str, *, delay: float | None = None, backoff: bool = True) -> None:
+        """Ask nsqd to deliver a message again.
+
+        :param delay: Seconds to wait first. By default about one, growing by half with each
+            attempt, up to ten minutes.
+        :param backoff: Whether this is a failure that should slow the subscription if it recurs.
+        """
+        check_requeue(delay, backoff)
+        if message := self._ledger.held.get(check_id(message_id)):
+            message.requeue(delay=delay, backoff=backoff)
+        else:
+            self._ledger.miss(message_id, finishing=False)
+
+    def touch(self, message_id: str) -> None:
+        """Restart a message's timeout, up to nsqd's ``--max-msg-timeout`` after its delivery."""
+        if message := self._ledger.held.get(check_id(message_id)):
+            message.touch()

@@ -1,0 +1,168 @@
+"""What the loop yields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from simplensq import checks
+from simplensq.wire import frames
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from simplensq.consuming.answers import Outbox
+
+
+class Parcel:
+    """What the messages of one read share, so that each costs little more than its pair."""
+
+    __slots__ = ("_ids", "_index", "_stamps", "expires_at", "finish", "outbox")
+
+    def __init__(
+        self, outbox: Outbox, ids: list[str], stamps: list[bytes], expires_at: float
+    ) -> None:
+        self.outbox = outbox
+        self.finish = outbox.finish
+        self.expires_at = expires_at
+        self._ids = ids
+        self._stamps = stamps
+        self._index: dict[str, bytes] | None = None
+
+    def stamp(self, message_id: str) -> tuple[int, int]:
+        if self._index is None:
+            self._index = dict(zip(self._ids, self._stamps, strict=True))
+        return frames.read_stamp(self._index[message_id])
+
+
+class Message(tuple[str, bytes]):
+    """One delivery of a message: the pair ``(message_id, body)``, with more to tell.
+
+    ``with message:`` finishes it, or requeues it and lets the exception through.
+    A pickled or copied message is the plain pair, whose id still answers it.
+    """
+
+    _parcel: Parcel
+
+    @property
+    def id(self) -> str:
+        """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
+        return self[0]
+
+    @property
+    def body(self) -> bytes:
+        """The bytes that were published."""
+        return self[1]
+
+    @property
+    def attempts(self) -> int:
+        """How often nsqd has sent it on this channel, this time included."""
+        return self._parcel.stamp(self[0])[1]
+
+    @property
+    def timestamp(self) -> datetime:
+        """When nsqd received it, in UTC."""
+        from datetime import datetime, timezone
+
+        return datetime.fromtimestamp(self._parcel.stamp(self[0])[0] / 1e9, timezone.utc)
+
+    @property
+    def topic(self) -> str:
+        """The topic that it was published to."""
+        return self._parcel.outbox.topic
+
+    @property
+    def nsqd(self) -> str:
+        """The ``host:port`` of the node that sent it."""
+        return self._parcel.outbox.nsqd
+
+    def finish(self) -> None:
+        """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
+        parcel = self._parcel
+        if parcel.outbox.ledger.claim(self, finishing=True):
+            parcel.finish(self[0])
+
+    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
+        """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
+        check_requeue(delay, backoff)
+        outbox = self._parcel.outbox
+        if outbox.ledger.claim(self, finishing=False):
+            outbox.requeue(self, delay, backoff)
+
+    def touch(self) -> None:
+        """Restart its timeout. See :meth:`Client.touch`."""
+        if self._is_held():
+            self._parcel.outbox.touch(self)
+
+    def __enter__(self) -> Message:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.finish()
+        elif issubclass(kind, Exception):
+            self.requeue()
+        elif self._parcel.outbox.ledger.claim(self, finishing=False):
+            self._parcel.outbox.release(self)  # Ctrl-C or an exit is not the message's fault.
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+    def __repr__(self) -> str:
+        return f"<Message {self[0]}, {len(self[1])} bytes>"
+
+    def _is_held(self) -> bool:
+        return self._parcel.outbox.ledger.held.get(self[0]) is self
+
+
+class Batch(list[Message]):
+    """A list of messages to answer together. ``with batch:`` acts as it does on a message."""
+
+    def finish(self) -> None:
+        """Finish each message that has no answer yet."""
+        for message in self:
+            message.finish()
+
+    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
+        """Requeue each message that has no answer yet. That counts as one failure."""
+        check_requeue(delay, backoff)
+        for message in self:
+            counts = backoff and message._is_held()
+            message.requeue(delay=delay, backoff=counts)
+            backoff = backoff and not counts
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.finish()
+        elif issubclass(kind, Exception):
+            self.requeue()
+        else:
+            for message in self:
+                message.__exit__(kind, error, traceback)
+
+
+def check_requeue(delay: float | None, backoff: bool) -> None:
+    if delay is not None:
+        checks.seconds("delay", delay)
+    checks.instance("backoff", backoff, bool, "True or False")
+
+
+def wrap(parcel: Parcel, pairs: Iterable[tuple[str, bytes]]) -> list[Message]:
+    messages = list(map(Message, pairs))
+    for message in messages:
+        message._parcel = parcel
+    return messages

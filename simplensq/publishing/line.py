@@ -1,0 +1,64 @@
+"""A connection that publishes: commands out, one reply back for each, in order."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from simplensq.errors import ProtocolError
+from simplensq.net import sockets
+from simplensq.net.connection import Connection
+from simplensq.wire import frames, refusals
+
+# Changing a socket's timeout is a system call, so it is set once and deadlines are checked
+# this often.
+_TICK = 0.05
+_READ_SIZE = 448  # Replies are short, and Python allocates fastest below 512 bytes.
+
+
+class Line:
+    """Once an exchange has failed or been interrupted, the replies are out of step: close it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.address = connection.address
+        self.closed = False
+        self.proven = False
+        """It has confirmed something, so a sudden end may only mean that it went stale."""
+        self.heard_at = monotonic()
+        connection.socket.settimeout(_TICK)
+
+    def send(self, command: bytes, deadline: float) -> None:
+        connection = self._connection
+        data: bytes | memoryview = connection.stream.encode(command)
+        while True:
+            try:
+                if (sent := connection.socket.send(data)) == len(data):
+                    return
+                data = memoryview(data)[sent:]
+            except TimeoutError:
+                pass
+            except OSError:
+                return  # nsqd hangs up on an oversize message. Its reason is there to be read.
+            sockets.remaining(deadline)
+
+    def confirm(self, deadline: float) -> None:
+        """Wait for the next reply, and raise unless it is OK."""
+        connection = self._connection
+        reply = connection.stream.reply()
+        while reply is None:
+            try:
+                reply = connection.stream.reply(connection.receive(_READ_SIZE))
+            except TimeoutError:
+                reply = None
+            if reply is None:
+                sockets.remaining(deadline)
+        if reply.is_error:
+            raise refusals.explain(reply.text)
+        if reply.text != frames.OK:
+            raise ProtocolError(f"it said {reply.text[:40]!r} where nsqd says OK")
+        self.proven = True
+        self.heard_at = monotonic()
+
+    def close(self) -> None:
+        self.closed = True
+        self._connection.close()

@@ -1,0 +1,141 @@
+"""The nodes that a client may publish to, and which of them are healthy."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from time import monotonic
+
+from simplensq import process
+from simplensq.backoff import jittered
+from simplensq.errors import NSQError
+from simplensq.net.addresses import Address
+from simplensq.net.dialer import Dialer
+from simplensq.net.discovery import Discovery, reachable
+from simplensq.publishing.line import Line
+
+
+class Node:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.idle: list[Line] = []
+        """Lines that nobody is using. Whoever pops one owns it."""
+        self.error: NSQError | None = None
+        """Why it is left out, if it is."""
+        self.was_lost = False
+        self.failures = 0
+        self.probe_at = math.inf
+
+    def close_idle(self) -> bool:
+        """Close the idle lines; tell whether there were any."""
+        for count in range(len(self.idle) + 1):
+            try:
+                self.idle.pop().close()
+            except IndexError:
+                return count > 0
+        return True
+
+
+class Nodes:
+    """A failed node is left out until a probe in the background gets through to it.
+
+    Probes and lookups are started by publishing, so an idle client has no thread. Any thread
+    may read ``all`` and ``healthy``, which are replaced whole under the lock.
+    """
+
+    def __init__(self, dialer: Dialer) -> None:
+        self._settings = settings = dialer.settings
+        self._dialer = dialer
+        self._events = dialer.events
+        self._lock = threading.RLock()
+        self._discovery: Discovery[list[Address]] | None = None
+        self._lookup_at = math.inf if settings.nsqds else -math.inf
+        self.all = {address: Node(address) for address in settings.nsqds}
+        self.healthy = tuple(self.all.values())
+        self.review_at = self._lookup_at
+        self.closed = False
+
+    def dial(self, node: Node, deadline: float) -> Line:
+        """Open a line, and record how that went."""
+        try:
+            line = Line(self._dialer.publisher(node.address, deadline))
+        except NSQError as error:
+            self._events.emit("error", node.address, error)
+            self.leave_out(node, error)
+            raise
+        self._events.emit("reconnected" if node.was_lost else "connected", node.address)
+        node.was_lost, node.error, node.failures, node.probe_at = False, None, 0, math.inf
+        self.review()
+        return line
+
+    def leave_out(self, node: Node, error: NSQError) -> None:
+        node.close_idle()
+        node.error = error
+        node.failures += 1
+        node.probe_at = monotonic() + self._settings.reconnect.delay(node.failures)
+        self.review()
+
+    def review(self) -> None:
+        """Take in the news from lookups and dials, and note when there is next work to start."""
+        with self._lock:
+            if self._discovery and (answers := self._discovery.answers()):
+                listed = {address for answer in answers for address in answer}
+                # A lookupd that has just restarted lists nothing, so a node that works stays.
+                kept = {a: n for a, n in self.all.items() if a in listed or n.error is None}
+                self.all = kept | {a: Node(a) for a in sorted(listed - kept.keys())}
+            self.healthy = tuple(node for node in self.all.values() if node.error is None)
+            self.review_at = min([self._lookup_at, *(n.probe_at for n in self.all.values())])
+
+    def start_due_work(self, now: float) -> None:
+        with self._lock:
+            if now >= self._lookup_at:
+                self._look_up()
+            for node in self.all.values():
+                if now >= node.probe_at:
+                    node.probe_at = now + self._settings.timeout
+                    if self.healthy:  # Otherwise the caller is about to dial it anyway.
+                        process.spawn("probe", self._probe, node)
+            self.review()
+
+    def discover(self, deadline: float) -> list[NSQError]:
+        """Ask lookupd now, if nodes come from there, and wait for a healthy one or the last word.
+
+        Return the errors of the lookupds that failed.
+        """
+        if self._settings.nsqds:
+            return []
+        started = monotonic()
+        discovery = self._look_up()
+        while not self.healthy and discovery.is_busy() and monotonic() < deadline:
+            time.sleep(min(0.02, max(0.001, (monotonic() - started) / 10)))
+        self.review()
+        return discovery.errors()
+
+    def close(self) -> None:
+        self.closed = True
+        for node in self.all.values():
+            if node.close_idle():
+                self._events.emit("closed", node.address)
+
+    def _look_up(self) -> Discovery[list[Address]]:
+        settings = self._settings
+        with self._lock:
+            self._discovery = self._discovery or Discovery(
+                self._dialer,
+                lambda admin: [reachable(n, settings) for n in admin.nodes()],
+                self.review,
+            )
+            self._discovery.refresh()
+            self._lookup_at = monotonic() + jittered(settings.poll_interval)
+            return self._discovery
+
+    def _probe(self, node: Node) -> None:
+        try:
+            line = self.dial(node, monotonic() + self._settings.timeout)
+        except NSQError:
+            return
+        line.proven = True
+        node.idle.append(line)
+        if self.closed:
+            node.close_idle()

@@ -1,0 +1,189 @@
+"""Publishing without the wait.
+
+The caller only fills a buffer. A thread that lives while there is work does all the I/O, so
+messages go out when the caller has stopped calling, and Ctrl-C cannot strike in mid-exchange.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from queue import Empty, SimpleQueue
+from types import TracebackType
+from typing import NamedTuple
+
+from simplensq import process
+from simplensq.errors import PublishError
+from simplensq.process import log
+from simplensq.publishing.arguments import Body, check_body, check_delay, check_topic
+from simplensq.publishing.pool import Pool
+from simplensq.publishing.sender import Sender, unconfirmed_error
+
+_LINGER = 0.005  # Seconds that a message waits for company.
+_BUFFER_SIZE = 1 << 20  # Bytes at which the caller waits for them to be written.
+_OVERHEAD = 40  # What a buffered message costs besides its body.
+
+
+class _Order(NamedTuple):
+    flush: bool
+    done: SimpleQueue[None]
+
+
+class Pipeline:
+    """Publishes in batches, and waits for confirmation only when asked to.
+
+    Made by :meth:`Client.pipeline`. Threads may share it.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.after_fork()
+        process.reset_after_fork(self)
+        process.close_at_exit(self)
+
+    def after_fork(self) -> None:
+        """:meta private:"""
+        self._lock = threading.RLock()  # Guards the four fields below; never held over I/O.
+        self._buffers: dict[tuple[str, float], list[bytes]] = {}
+        self._size = 0
+        self._orders: SimpleQueue[_Order] = SimpleQueue()
+        self._running = False
+        self._sending = threading.Lock()  # Held by the thread that is using the sender.
+        self._sender = Sender(self._pool)
+        self._failures: list[PublishError] = []  # Kept until raised: a flush can be interrupted.
+
+    def __enter__(self) -> Pipeline:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.flush()
+        except PublishError as failure:
+            if kind is None or issubclass(kind, Exception):
+                raise
+            log.error("while leaving on %s: %s", kind.__name__, failure)
+
+    @property
+    def confirmed(self) -> int:
+        """How many of this pipeline's messages nsqd has confirmed so far."""
+        return self._sender.confirmed
+
+    def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
+        """Take a message, which goes out within 50 ms.
+
+        If an earlier message has failed, this one is still taken, and then :meth:`flush` is
+        called to raise the :class:`PublishError`.
+        """
+        key = (check_topic(topic), check_delay(delay))
+        body = check_body(body)
+        with self._lock:
+            self._buffers.setdefault(key, []).append(body)
+            self._size += len(body) + _OVERHEAD
+        if self._size >= _BUFFER_SIZE or self._sender.cause or not self._running:
+            self._attend(self._size >= _BUFFER_SIZE)
+
+    def flush(self) -> None:
+        """Wait until every message taken is confirmed, or raise :class:`PublishError`.
+
+        A failure is raised once, and the pipeline can be used again afterwards.
+        """
+        if self._running or self._sender.cause or any(list(self._buffers.values())):
+            self._order(flush=True)
+        with self._lock:
+            failures, self._failures = self._failures, []
+        if failures:
+            for earlier in reversed(failures[:-1]):
+                failures[-1].unconfirmed[:0] = earlier.unconfirmed
+            raise failures[-1]
+
+    close = flush
+
+    def _publish_all(self, topic: str, delay: float, bodies: Iterable[Body]) -> None:
+        """Do what ``publish`` does for each body, on a pipeline that has no other use."""
+        buffer = self._buffers[topic, delay] = []
+        sender, size = self._sender, 0
+        for body in bodies:
+            if type(body) is not bytes or not body:
+                try:
+                    body = check_body(body)
+                except (TypeError, ValueError) as error:
+                    self.flush()
+                    if not sender.confirmed:
+                        raise
+                    raise unconfirmed_error(error, sender.confirmed, [(topic, body)]) from error  # type: ignore[list-item]
+            buffer.append(body)
+            size += len(body) + _OVERHEAD
+            if size >= _BUFFER_SIZE or sender.cause or not self._running:
+                self._attend(size >= _BUFFER_SIZE)
+                size = 0
+
+    def _attend(self, full: bool) -> None:
+        if self._sender.cause:
+            self.flush()
+        elif full:
+            self._order(flush=False)
+        else:
+            self._start()
+
+    def _order(self, flush: bool) -> None:
+        order = _Order(flush, SimpleQueue())
+        self._orders.put(order)
+        self._start()
+        process.wait_for(order.done)
+
+    def _start(self) -> None:
+        with self._lock:
+            if not self._running:
+                # In this order, an interrupt leaves at worst a spare thread, which takes its turn.
+                process.spawn("pipeline", self._work)
+                self._running = True
+
+    def _work(self) -> None:
+        with self._sending:
+            while True:
+                try:
+                    order = self._orders.get(timeout=_LINGER)
+                except Empty:
+                    order = None
+                self._serve(order)
+                if (order is None or order.flush) and self._retire():
+                    return
+
+    def _serve(self, order: _Order | None) -> None:
+        failure = None
+        try:
+            for (topic, delay), bodies in self._take():
+                self._sender.send(topic, delay, bodies)
+            if order is None or order.flush:
+                self._sender.drain()
+            if order and order.flush:
+                failure = self._sender.take_error()
+        except Exception as error:  # Out of memory or of threads. The caller must not hang.
+            failure = PublishError(f"the pipeline lost track of messages: {error!r}")
+            failure.confirmed, failure.__cause__ = self.confirmed, error
+        if failure:
+            with self._lock:
+                self._failures.append(failure)
+        if order:
+            order.done.put(None)
+
+    def _take(self) -> list[tuple[tuple[str, float], list[bytes]]]:
+        with self._lock:
+            taken = [(key, buffer[:]) for key, buffer in self._buffers.items()]
+            for key, bodies in taken:
+                del self._buffers[key][: len(bodies)]  # _publish_all appends without the lock.
+            if len(taken) > 1:
+                self._buffers.clear()
+            self._size = 0
+        return taken
+
+    def _retire(self) -> bool:
+        with self._lock:
+            self._running = False  # First, so that whoever adds work next starts a thread.
+            self._running = any(self._buffers.values()) or not self._orders.empty()
+            return not self._running

@@ -1,0 +1,173 @@
+"""Choosing a node for each command, and moving on to the next when it fails."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from time import monotonic
+
+from simplensq import process
+from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
+from simplensq.net.addresses import Address
+from simplensq.net.dialer import FAILURES, Dialer, combine, is_outage
+from simplensq.publishing.line import Line
+from simplensq.publishing.nodes import Node, Nodes
+
+_MAX_IDLE = 60  # Seconds. A firewall may forget a silent connection and tell neither end.
+_NODE_FAULTS = ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED")  # Shutting down, or a bad disk.
+_NO_LINES: Mapping[Address, Line] = {}
+
+
+class Call:
+    """One effort to get something confirmed: its deadline, and what has failed so far."""
+
+    __slots__ = ("deadline", "failed", "rounds", "turn_ends")
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = self.turn_ends = deadline
+        self.failed: dict[Address, NSQError] = {}  # In this round.
+        self.rounds = 0
+
+
+class Pool:
+    """Lends lines to callers. A line is used by one caller at a time, so none waits for another."""
+
+    def __init__(self, dialer: Dialer) -> None:
+        self._settings = settings = dialer.settings
+        self._dialer = dialer
+        self._events = dialer.events
+        self.timeout = settings.timeout
+        self.max_batch_size = 1 << 18
+        """Bytes in one MPUB. Lowered if a node refuses that many."""
+        self._pick = _strategy(settings.strategy)
+        self._nodes = Nodes(dialer)
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        closed = self._nodes.closed
+        self._nodes = Nodes(self._dialer)
+        self._nodes.closed = closed
+
+    def close(self) -> None:
+        self._nodes.close()
+
+    @property
+    def breadth(self) -> int:
+        """How many nodes share the load."""
+        return 1 if self._settings.strategy == "failover" else len(self._nodes.healthy) or 1
+
+    @property
+    def patience(self) -> float:
+        """How long a node may stay silent, if that is to leave time for another."""
+        return self.timeout / 2 if len(self._nodes.all) > 1 else self.timeout
+
+    def deliver(self, command: bytes, call: Call) -> None:
+        """Return once some node has confirmed ``command``."""
+        while True:
+            line = self.lease(call)
+            try:
+                line.send(command, call.turn_ends)
+                line.confirm(call.turn_ends)
+            except FAILURES as error:
+                self.discard(line, error, call)
+            except BaseException:
+                line.close()
+                raise
+            else:
+                return self.release(line)
+
+    def lease(self, call: Call, held: Mapping[Address, Line] = _NO_LINES) -> Line:
+        """Return a line to the node whose turn it is: from ``held``, idle, or newly dialled."""
+        nodes = self._nodes
+        while True:
+            now = monotonic()
+            if now >= nodes.review_at:
+                nodes.start_due_work(now)
+            candidates: Sequence[Node] = nodes.healthy
+            if call.failed or not candidates or nodes.closed or now >= call.deadline:
+                candidates = self._fallbacks(call)
+                now = monotonic()
+            node = self._pick(candidates)
+            # Each node gets half of the time that is left, so a frozen one cannot use it all.
+            is_last = len(call.failed) + 1 >= len(nodes.all)
+            call.turn_ends = call.deadline if is_last else (now + call.deadline) / 2
+            if node.address in held:
+                return held[node.address]
+            try:
+                while now - (line := node.idle.pop()).heard_at > _MAX_IDLE:
+                    line.close()
+                return line
+            except IndexError:
+                pass
+            try:
+                return nodes.dial(node, call.turn_ends)
+            except NSQError as error:
+                call.failed[node.address] = error
+
+    def release(self, line: Line) -> None:
+        """Take back a line on which no reply is due."""
+        nodes = self._nodes
+        if node := nodes.all.get(line.address):
+            node.idle.append(line)
+        if node is None or nodes.closed:
+            line.close()
+
+    def discard(self, line: Line, cause: Exception, call: Call) -> None:
+        """Close a line that failed. Raise if the message is at fault, rather than the node."""
+        line.close()
+        if self._dialer.adapt(line.address, cause):
+            return
+        error = self._dialer.diagnose(line.address, cause)
+        if isinstance(error, ServerError) and error.code in _NODE_FAULTS:
+            error = ConnectError(str(error))
+        if isinstance(error, ServerError | AuthError):
+            raise error from None
+        self._events.emit("disconnected", line.address, error)
+        if (node := self._nodes.all.get(line.address)) is None:
+            return
+        node.was_lost = True
+        if line.proven and isinstance(cause, EOFError | ConnectionResetError):
+            node.close_idle()  # It may have restarted since: a new line will tell.
+        else:
+            call.failed[node.address] = error
+            self._nodes.leave_out(node, error)
+
+    def _fallbacks(self, call: Call) -> list[Node]:
+        """Return the best nodes not yet tried in this round, after a pause if it is a new one."""
+        nodes, backoff = self._nodes, self._settings.reconnect
+        while not nodes.closed:
+            untried = [node for node in nodes.all.values() if node.address not in call.failed]
+            if untried and monotonic() < call.deadline:
+                return [node for node in untried if node.error is None] or untried
+            errors = nodes.discover(call.deadline)
+            if nodes.all.keys() - call.failed.keys() and monotonic() < call.deadline:
+                continue
+            errors = [node.error for node in nodes.all.values() if node.error] or errors
+            call.rounds += 1
+            if not errors or any(map(is_outage, errors)):
+                time.sleep(max(0, min(backoff.delay(call.rounds), call.deadline - monotonic())))
+                if monotonic() < call.deadline and not backoff.exhausted(call.rounds):
+                    call.failed.clear()
+                    continue
+            raise combine(errors or [self._nobody_error()])
+        raise NSQError("the client is closed")
+
+    def _nobody_error(self) -> ConnectError:
+        if self._nodes.all:
+            return ConnectError(f"no nsqd confirmed within the timeout of {self.timeout:g} s")
+        return ConnectError(
+            f"lookupd {self._settings.describe_lookupds()} listed no nsqd within "
+            f"{self.timeout:g} s; check that it answers, and nsqd's --lookupd-tcp-address"
+        )
+
+
+def _strategy(name: str) -> Callable[[Sequence[Node]], Node]:
+    if name == "failover":
+        return itemgetter(0)
+    if name == "random":
+        return random.SystemRandom().choice
+    turns = itertools.count()
+    return lambda nodes: nodes[next(turns) % len(nodes)]
