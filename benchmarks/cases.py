@@ -97,7 +97,7 @@ _GOAL_CASES = [
         work="request",
         count=200,
     ),
-    Case("idle", "Idle subscription", "idle", ["simplensq"], seconds=None, most_rounds=1),
+    Case("idle", "Idle subscription", "idle", ["simplensq"], count=1, seconds=None, most_rounds=1),
     _fixed("drain-1e5", "Drain 100,000 messages", count=10**5),
     _fixed("drain-1e6", "Drain 1,000,000 messages", count=10**6, time_limit=60),
     _fixed(

@@ -1,6 +1,7 @@
 """Interleaved rounds of one case, so that the machine's moods fall on every contender alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
 
 from benchmarks import servers
@@ -18,26 +19,37 @@ def measure(
     runs: dict[str, list[Figures]] = {entry: [] for entry in entries}
     failures: dict[str, str] = {}
     with servers.start(case) as nodes:
-        counts = dict.fromkeys(entries, case.count)
-        warm_ups = 0 if case.seconds is None else 1
-        for number in range(warm_ups + min(rounds, case.most_rounds)):
+        counts: dict[str, int] = {}
+        for number in range(min(rounds, case.most_rounds)):
             turn = number % len(entries)
             for entry in [*entries[turn:], *entries[:turn]]:
                 if entry in failures:
                     continue
                 try:
-                    python = environments.python(library_of(entry))
-                    figures = Trial(case, entry, python, nodes, counts[entry]).run()
+                    trial = partial(
+                        Trial, case, entry, environments.python(library_of(entry)), nodes
+                    )
+                    figures = trial(counts.get(entry) or _first_count(case, trial)).run()
                 except Unable as reason:
                     failures[entry] = str(reason)
-                    continue
-                counts[entry] = case.count_for(figures.get("rate", 0))
-                if number >= warm_ups:
+                else:
                     runs[entry].append(figures)
+                    counts[entry] = case.count_for(figures.get("rate", 0))
     return {
         entry: Outcome(unable=failures[entry]) if entry in failures else _medians(runs[entry])
         for entry in entries
     }
+
+
+def _first_count(case: Case, trial: Callable[[int], Trial]) -> int:
+    """Warm up, with runs that grow until one is long enough to size the real ones by."""
+    count = case.count
+    while case.seconds is not None:
+        wanted = case.count_for(trial(count).run()["rate"])
+        if wanted <= 8 * count:
+            return wanted
+        count *= 6
+    return count
 
 
 def _medians(runs: list[Figures]) -> Outcome:
