@@ -1,0 +1,72 @@
+"""However a program ends, its cluster leaves nothing behind."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+PRELUDE = """
+import os, signal, sys
+from simplensq.admin import NsqdAdmin
+from simplensq.testing import Cluster
+backend = sys.argv[1]
+"""
+
+PROGRAMS = {
+    "forgotten close": """
+cluster = Cluster(backend=backend, nsqds=2, auth="secret")
+cluster.nsqds[0].freeze()
+cluster.nsqds[1].stop()
+""",
+    "failed start": """
+from simplensq.testing import ClusterError
+try:
+    Cluster(backend=backend, nsqd_flags=["--no-such-flag=1"])
+except ClusterError:
+    assert not os.listdir(os.environ["TMPDIR"])
+""",
+    "Ctrl-C during the start": """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+NsqdAdmin.ping = lambda self: signal.raise_signal(signal.SIGINT)
+try:
+    Cluster(backend=backend, nsqds=3)
+except KeyboardInterrupt:
+    assert not os.listdir(os.environ["TMPDIR"])
+""",
+    "exit of a forked child": """
+with Cluster(backend=backend) as cluster:
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+    cluster.nsqds[0].admin.ping()
+    assert os.listdir(os.environ["TMPDIR"])
+""",
+}
+
+
+def commands(backend):
+    """Return the command lines of all processes, or of all containers."""
+    lister = ["ps", "-A", "-ww", "-o", "args"]
+    if backend == "docker":
+        lister = ["docker", "ps", "--all", "--no-trunc", "--format={{.Command}}"]
+    if not shutil.which(lister[0]):
+        pytest.skip(f"needs {lister[0]}")
+    return subprocess.run(lister, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_nothing_is_left_after(program, backend, tmp_path):
+    if backend == "compose":
+        pytest.skip("services that already run are left running")
+    result = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + program, backend],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert not list(tmp_path.iterdir())
+    assert f"--data-path={tmp_path}" not in commands(backend)

@@ -1,0 +1,57 @@
+"""The pytest plugin, as another project sees it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from simplensq.wire import names
+
+pytest_plugins = ["pytester"]
+
+ROUND_TRIP = """
+import pytest
+
+@pytest.mark.parametrize("body", [b"a", b"b", b"c"])
+def test_round_trip(nsq, nsq_topic, nsq_cluster, body):
+    assert nsq_cluster.backend == "embedded"
+    nsq.publish(nsq_topic, body)
+    assert next(nsq.subscribe(nsq_topic, "c", idle_timeout=10)).body == body
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_the_fixtures_work_with_no_setup(pytester, workers):
+    pytester.makepyfile(ROUND_TRIP)
+    result = pytester.runpytest_subprocess("--nsq-backend=embedded", "-n", workers)
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines(["nsq backend: embedded"])
+
+
+def test_a_missing_backend_fails_only_the_tests_that_need_it(pytester, monkeypatch):
+    monkeypatch.setenv("PATH", os.devnull)
+    pytester.makepyfile("def test_with(nsq): pass\ndef test_without(nsq_topic): pass")
+    result = pytester.runpytest_subprocess("--nsq-backend=binary")
+    result.assert_outcomes(passed=1, errors=1)
+    result.stdout.fnmatch_lines(["*BackendUnavailable*nsqd on PATH*"])
+
+
+def test_loading_it_and_printing_the_header_import_nothing_heavy():
+    program = """
+import sys, types, pytest
+before = set(sys.modules)
+from simplensq.testing import plugin
+print(plugin.pytest_report_header(types.SimpleNamespace(getoption=lambda name: "auto")))
+print(*set(sys.modules) - before)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    header, modules = output.splitlines()
+    assert header.startswith("nsq backend: auto (")
+    heavy = {"requests", "docker", "asyncio", "ssl", "simplensq.testing.embedded"}
+    assert not heavy & set(modules.split())
+
+
+@pytest.mark.parametrize("label", ["spaces, slashes/and ünïcode " * 5])
+def test_a_topic_is_valid_whatever_the_name_of_the_test(nsq_topic, label):
+    assert names.is_valid(nsq_topic + "x" * 20)
