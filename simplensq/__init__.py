@@ -1,6 +1,7 @@
 """A synchronous NSQ client: messages in a plain ``for`` loop."""
 
 from simplensq.backoff import Backoff
+from simplensq.bus import Bus
 from simplensq.client import Client
 from simplensq.consuming.feed import NodeStats, Stats
 from simplensq.consuming.message import Batch, Message
@@ -24,6 +25,7 @@ __all__ = [
     "AuthError",
     "Backoff",
     "Batch",
+    "Bus",
     "Client",
     "ConnectError",
     "Event",

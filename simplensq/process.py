@@ -59,6 +59,14 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> threading.
     return thread
 
 
+def call_later(seconds: float, call: Callable[[], object]) -> threading.Timer:
+    """Start a timer that does not hold up the interpreter's exit."""
+    timer = threading.Timer(seconds, call)
+    timer.name, timer.daemon = "simplensq timer", True
+    timer.start()
+    return timer
+
+
 def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
     """Return the next item, or raise ``Empty`` at the deadline.
 

@@ -26,6 +26,7 @@ State = Literal["connecting", "connected", "waiting", "given up", "closed"]
 
 _QUICKEST_POLL = 0.1  # Also the time that nsqd gets to tell lookupd of a deleted topic.
 _VACANT_POLL = 1.0
+_ALL_NODES_POLL = 5.0  # Publishers find a new node too, and use it at once.
 _STABLE = 1.0  # A connection that lasted this long starts the backoff afresh.
 
 
@@ -148,6 +149,8 @@ class Roster:
         found = {target.topic for target in self.entries}
         if not found or not found.issuperset(self._options.topics.names):
             interval = min(interval, _VACANT_POLL)
+        if self._options.all_nodes:
+            interval = min(interval, _ALL_NODES_POLL)
         return min(interval, self._settings.poll_interval)
 
     def _dial(self, target: Target) -> None:

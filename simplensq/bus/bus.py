@@ -1,0 +1,222 @@
+"""The bus as its user sees it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from simplensq import checks, process
+from simplensq.bus import envelope
+from simplensq.bus.dispatcher import Dispatcher
+from simplensq.bus.registration import Registration
+from simplensq.bus.requester import Requester
+from simplensq.bus.responder import Responder, answer
+from simplensq.client import Client
+from simplensq.consuming.message import Message
+from simplensq.errors import NSQError
+from simplensq.process import log
+from simplensq.wire import names
+
+_LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.
+
+
+class Bus:
+    """Carries JSON values between services. A subject is a topic, or with lookupd a pattern.
+
+    Handlers run one at a time, on the thread that dispatches: see :meth:`run` and
+    :meth:`start`. Each call that registers one has subscribed when it returns, and returns a
+    ``sid`` for :meth:`unsubscribe`.
+
+    :param client: It stays the caller's to close.
+    :param group: The channel that :meth:`process` shares with the other members of the group.
+    :param request_timeout: The default for :meth:`request`, in seconds.
+    """
+
+    def __init__(
+        self, client: Client, *, group: str = "default", request_timeout: float = 10
+    ) -> None:
+        checks.instance("client", client, Client, "a simplensq.Client")
+        self._client = client
+        self._group = names.check("group", group)
+        self._request_timeout = checks.timeout("request_timeout", request_timeout)
+        self._dispatcher = Dispatcher()
+        self._requester = Requester(client, self._dispatcher)
+        self._responder = Responder(client)
+        self._lock = threading.RLock()  # Keeps registrations in step with dispatching.
+        self._registrations: dict[int, Registration] = {}
+        self._ending: process.Registry[Registration] = process.Registry()
+        self._sids = itertools.count(1)
+        self._background: threading.Thread | None = None
+        self._closed = False
+
+    def __enter__(self) -> Bus:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def publish(self, subject: str, value: object) -> None:
+        """Publish an event. The body is the plain JSON of ``value``."""
+        self._client.publish(subject, envelope.dump(value))
+
+    def process(self, subject: str, handler: Callable[[Any, str], object]) -> int:
+        """Join a durable work queue: one member of the group gets each value.
+
+        If ``handler(value, subject)`` raises, the value is retried after a growing delay.
+        """
+        checks.function("handler", handler)
+
+        def handle(message: Message) -> None:
+            handler(envelope.load(message.body), message.topic)
+
+        return self._register(next(self._sids), subject, self._group, handle)
+
+    def subscribe(
+        self,
+        subject: str,
+        handler: Callable[[Any, str], object],
+        *,
+        limit: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Get every value from now on, until ``limit`` of them or ``timeout`` seconds.
+
+        If ``handler(value, subject)`` raises, that is logged and the value is not retried.
+        """
+        checks.function("handler", handler)
+        left = math.inf if limit is None else checks.integer("limit", limit)
+        if timeout is not None:
+            checks.timeout("timeout", timeout)
+        sid = next(self._sids)
+
+        def handle(message: Message) -> None:
+            nonlocal left
+            value = envelope.load(message.body)
+            if (left := left - 1) == 0:
+                self.unsubscribe(sid)
+            try:
+                handler(value, message.topic)
+            except Exception:
+                log.exception("a subscriber failed on %s", message.id)
+
+        channel = f"{os.urandom(12).hex()}{names.EPHEMERAL}"
+        return self._register(sid, subject, channel, handle, timeout)
+
+    def once(self, subject: str, handler: Callable[[Any, str], object]) -> int:
+        """Get the next value only."""
+        return self.subscribe(subject, handler, limit=1)
+
+    def listen(self, subject: str, handler: Callable[[Any], object]) -> int:
+        """Answer requests with ``handler(value)``. One listener gets each request."""
+        checks.function("handler", handler)
+        handle = partial(self._responder.respond, handler)
+        return self._register(next(self._sids), subject, _LISTENERS, handle)
+
+    def request(self, subject: str, value: object = None, *, timeout: float | None = None) -> Any:
+        """Return a listener's answer, or raise :class:`RemoteError` or :class:`RequestTimeout`.
+
+        It works from any thread, with or without dispatching. While a handler waits here, the
+        bus's listeners go on answering.
+        """
+        subject = names.check("subject", subject)
+        timeout = self._request_timeout if timeout is None else checks.timeout("timeout", timeout)
+        self._check_open()
+        in_handler = self._dispatcher.thread is threading.current_thread()
+        if in_handler and (listener := self._responder.busy.get(subject)):
+            # A listener that asks itself would wait behind its own request.
+            request = envelope.Request("", "", math.inf, envelope.load(envelope.dump(value)))
+            return envelope.load_reply(answer(listener, request)).result()
+        return self._requester.request(subject, value, timeout)
+
+    def unsubscribe(self, sid: int) -> None:
+        """Call that handler no more. One that has ended already is ignored."""
+        with self._lock:
+            registration = self._registrations.pop(checks.integer("sid", sid), None)
+        if registration:
+            self._ending.add(registration)
+            registration.cancel()
+
+    def run(self) -> None:
+        """Dispatch on this thread until :meth:`stop`."""
+        self._open()
+        self._dispatch()
+
+    def start(self) -> None:
+        """Dispatch on a background thread until :meth:`stop`."""
+        if self._dispatcher.stopping:
+            self._join_background()
+            self._dispatcher.stopping = False
+        self._open()
+        self._background = process.spawn("bus", self._dispatch)
+
+    def stop(self) -> None:
+        """End dispatching after the current handler. Safe in a signal handler."""
+        self._dispatcher.stopping = True
+        self._dispatcher.nudge()
+
+    def close(self) -> None:
+        """Stop, wait for the current handler, and end every subscription."""
+        self._closed = True
+        self.stop()
+        for sid in list(self._registrations):
+            self.unsubscribe(sid)
+        if self._dispatcher.thread is not threading.current_thread():
+            self._join_background()
+            for registration in self._ending:
+                registration.join()
+            self._release()
+
+    def _register(
+        self,
+        sid: int,
+        subject: str,
+        channel: str,
+        handle: Callable[[Message], None],
+        timeout: float | None = None,
+    ) -> int:
+        checks.instance("subject", subject, str, "a str")
+        self._check_open()
+        subscription = self._client.subscribe(subject, channel, all_nodes=True)
+        registration = Registration(subscription, handle, self._dispatcher, channel == _LISTENERS)
+        with self._lock:
+            self._registrations[sid] = registration
+            if timeout is not None:
+                registration.timer = process.call_later(timeout, partial(self.unsubscribe, sid))
+            if self._dispatcher.is_open:
+                registration.resume()
+        return sid
+
+    def _open(self) -> None:
+        self._check_open()
+        with self._lock:
+            self._dispatcher.open()
+            for registration in self._registrations.values():
+                registration.resume()
+
+    def _dispatch(self) -> None:
+        try:
+            self._dispatcher.run()
+        finally:
+            with self._lock:
+                for registration in self._registrations.values():
+                    registration.pause()
+                self._dispatcher.shut()
+            if self._closed:  # Perhaps by a handler, which could not wait for itself.
+                self._release()
+
+    def _join_background(self) -> None:
+        if self._background and self._background is not threading.current_thread():
+            self._background.join()
+
+    def _release(self) -> None:
+        self._requester.close()
+        self._responder.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise NSQError("the bus is closed")

@@ -1,0 +1,111 @@
+"""The asking side of request and reply."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from simplensq import process
+from simplensq.bus import envelope
+from simplensq.bus.dispatcher import Dispatcher
+from simplensq.client import Client
+from simplensq.consuming.subscription import Subscription
+from simplensq.errors import NSQError, RequestTimeout
+from simplensq.process import log
+from simplensq.wire import names
+
+
+class _Wait:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.wake = wake
+        self.outcome: envelope.Reply | NSQError | None = None
+
+
+class Requester:
+    """Reads replies from one ephemeral topic, on every node that a request may be sent to."""
+
+    def __init__(self, client: Client, dispatcher: Dispatcher) -> None:
+        self._client = client
+        self._dispatcher = dispatcher
+        self.after_fork()
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._topic = f"_reply.{os.urandom(12).hex()}{names.EPHEMERAL}"
+        self._serial = itertools.count()
+        self._waits: dict[str, _Wait] = {}
+        self._connecting = threading.Lock()
+        self._replies: Subscription | None = None
+
+    def request(self, subject: str, value: object, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        request = envelope.Request(
+            str(next(self._serial)), self._topic, time.time() + timeout, value
+        )
+        body = envelope.dump_request(request)
+        self._connect()
+
+        door: SimpleQueue[None] = SimpleQueue()
+        in_handler = self._dispatcher.thread is threading.current_thread()
+        wait = _Wait(self._dispatcher.nudge if in_handler else partial(door.put, None))
+        try:
+            self._waits[request.id] = wait
+            self._client.publish(subject, body)
+            if in_handler:
+                self._dispatcher.serve_requests(lambda: wait.outcome is not None, deadline)
+            else:
+                with suppress(Empty):
+                    process.wait_for(door, deadline)
+        finally:
+            self._waits.pop(request.id, None)
+
+        if wait.outcome is None:
+            raise RequestTimeout(
+                f"no reply on {subject!r} within {timeout:g} s; check that a listener is "
+                "running, and that it reads every node that this client publishes to"
+            )
+        if isinstance(wait.outcome, NSQError):
+            raise wait.outcome
+        return wait.outcome.result()
+
+    def close(self) -> None:
+        if replies := self._replies:
+            replies.close()
+
+    def _connect(self) -> None:
+        if self._replies is None:
+            with self._connecting:
+                if self._replies is None:
+                    channel = f"requester{names.EPHEMERAL}"
+                    self._replies = self._client.subscribe(self._topic, channel, all_nodes=True)
+                    process.spawn("bus replies", self._read, self._replies)
+
+    def _read(self, replies: Subscription) -> None:
+        reason = NSQError("the bus or its client was closed before the reply came")
+        try:
+            for message in replies:
+                message.finish()
+                try:
+                    reply = envelope.load_reply(message.body)
+                except envelope.Malformed as error:
+                    log.warning("the reply %s is ignored, as %s", message.id, error)
+                else:
+                    self._settle(reply.id, reply)
+        except NSQError as error:
+            reason = error
+        replies.close()
+        self._replies = None
+        for request_id in list(self._waits):
+            self._settle(request_id, reason)
+
+    def _settle(self, request_id: str, outcome: envelope.Reply | NSQError) -> None:
+        if wait := self._waits.pop(request_id, None):
+            wait.outcome = outcome
+            wait.wake()

@@ -1,0 +1,118 @@
+"""The answering side of request and reply."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from simplensq import process
+from simplensq.bus import envelope
+from simplensq.client import Client
+from simplensq.consuming.message import Message
+from simplensq.errors import NSQError, PublishError, ServerError
+from simplensq.process import log
+from simplensq.wire import names
+
+Listener = Callable[[Any], object]
+
+_SWEEP_INTERVAL = 1.0
+
+
+class Responder:
+    """Replies through the node that the request came from, which both sides must know.
+
+    A reply to a requester that has gone creates its topic again, with no channel, and nsqd
+    keeps such a topic for ever. So each reply topic is swept once its last request has expired:
+    joining it and leaving deletes it, unless the requester is still there.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._nodes: dict[str, Client] = {}
+        self.after_fork()
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.busy: dict[str, Listener] = {}
+        """The listeners that are in the middle of a request, by subject."""
+        self._lock = threading.Lock()  # Guards the two fields below.
+        self._unswept: dict[tuple[str, str], float] = {}  # When to sweep each node and topic.
+        self._timer: threading.Timer | None = None
+
+    def respond(self, listener: Listener, message: Message) -> None:
+        request = envelope.load_request(message.body)
+        if time.time() >= request.expires:
+            log.warning("the request %s has expired, or a clock is wrong: not run", message.id)
+            return
+        try:
+            self.busy[message.topic] = listener
+            body = answer(listener, request)
+        finally:
+            self.busy.pop(message.topic, None)
+        if time.time() < request.expires:
+            self._reply(message.nsqd, request, body)
+            self._sweep_later(message.nsqd, request)
+
+    def close(self) -> None:
+        with self._lock:
+            timer, self._timer = self._timer, None
+            due, self._unswept = list(self._unswept), {}
+        if timer:
+            timer.cancel()
+            timer.join()
+        self._sweep(due)
+        for client in self._nodes.values():
+            client.close()
+
+    def _reply(self, nsqd: str, request: envelope.Request, body: bytes) -> None:
+        if nsqd not in self._nodes:
+            self._nodes[nsqd] = self._client.for_node(nsqd)
+        client = self._nodes[nsqd]
+        try:
+            try:
+                client.publish(request.reply_to, body)
+            except PublishError as error:
+                if not isinstance(error.__cause__, ServerError):
+                    raise
+                # The answer is too large, say. The requester should hear that, not silence.
+                client.publish(request.reply_to, envelope.dump_failure(request.id, error.__cause__))
+        except PublishError as error:
+            log.error("a reply could not be sent: %s", error)
+
+    def _sweep_later(self, nsqd: str, request: envelope.Request) -> None:
+        key = (nsqd, request.reply_to)
+        with self._lock:
+            self._unswept[key] = max(self._unswept.get(key, 0), request.expires)
+            self._timer = self._timer or process.call_later(_SWEEP_INTERVAL, self._sweep_due)
+
+    def _sweep_due(self) -> None:
+        with self._lock:
+            due = [key for key, when in self._unswept.items() if when <= time.time()]
+            for key in due:
+                del self._unswept[key]
+        self._sweep(due)
+        with self._lock:
+            self._timer = None
+            if self._unswept:
+                self._timer = process.call_later(_SWEEP_INTERVAL, self._sweep_due)
+
+    def _sweep(self, topics: list[tuple[str, str]]) -> None:
+        failed = set()
+        for nsqd, topic in topics:
+            try:
+                if nsqd not in failed:
+                    self._nodes[nsqd].subscribe(topic, f"sweep{names.EPHEMERAL}").close()
+            except NSQError as error:
+                failed.add(nsqd)
+                log.warning("reply topics could not be swept: %s", error)
+
+
+def answer(listener: Listener, request: envelope.Request) -> bytes:
+    """Run the listener, and return the body of the reply."""
+    try:
+        return envelope.dump_answer(request.id, listener(request.value))
+    except Exception as error:
+        log.exception("a listener failed; its requester is told")
+        return envelope.dump_failure(request.id, error)
