@@ -1,0 +1,8 @@
+"""``python -m simplensq``."""
+
+import sys
+
+from simplensq.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

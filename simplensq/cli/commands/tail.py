@@ -1,0 +1,99 @@
+"""Print a topic's new messages through an ephemeral channel, taking none from its consumers.
+
+On a topic with no durable channel, that would destroy the messages. So tail checks each node over
+HTTP before it joins, and refuses to start if one is unsafe or cannot be checked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import threading
+import time
+from contextlib import closing, suppress
+
+from simplensq import Backoff, ConnectError, Subscription
+from simplensq.cli import printer, servers
+from simplensq.cli.arguments import word
+from simplensq.cli.failures import combine
+from simplensq.cli.fleet import Fleet
+from simplensq.cli.lookout import Lookout
+from simplensq.cli.signals import Interrupted
+
+EXAMPLES = """
+  simplensq tail orders --lookupd 127.0.0.1:4161
+  simplensq tail orders -n 10 --json --nsqd 127.0.0.1:14150 --nsqd-http 127.0.0.1:24151
+"""
+
+_SURVEY_INTERVAL = 1.0
+_NO_REDIAL = Backoff(attempts=0)  # A node that comes back may have lost its durable channel.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("topic", type=word, metavar="TOPIC")
+    printer.configure(parser)
+    parser.add_argument("--force", action="store_true", help="join every node without checking")
+    servers.configure(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    given = servers.Servers(args)
+    output = printer.Printer(args, f"tail-{os.urandom(6).hex()}#ephemeral")
+    with suppress(Interrupted), closing(output):
+        if args.force:
+            while not output.copy(output.join(given.client())):
+                pass
+        else:
+            _follow(given, Lookout(Fleet(given), args.topic), output, args.idle_timeout)
+
+
+def _follow(
+    given: servers.Servers, lookout: Lookout, output: printer.Printer, idle_timeout: float | None
+) -> None:
+    """Stay joined to just the safe nodes. The library is not left to find or redial any."""
+    survey = lookout.first_survey()
+    joined_at = time.monotonic()
+    while True:
+        if survey.safe:
+            client = given.client(nsqd=survey.safe, lookupd=None, reconnect=_NO_REDIAL)
+            if _copy_until_change(output, output.join(client), lookout, survey.safe):
+                return
+            joined_at = time.monotonic()
+        elif idle_timeout is not None and time.monotonic() >= joined_at + idle_timeout:
+            if survey.unchecked:  # An outage must not look like a quiet topic.
+                raise combine(survey.unchecked)
+            return
+        else:
+            output.leave()
+            time.sleep(_SURVEY_INTERVAL / 4)
+        survey = lookout.survey()
+
+
+def _copy_until_change(
+    output: printer.Printer, subscription: Subscription, lookout: Lookout, joined: list[str]
+) -> bool:
+    """Tell whether the work is over, or is to go on after a new survey."""
+    if error := _lost_node(subscription):
+        raise error
+    over, changed = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        try:
+            while not over.wait(_SURVEY_INTERVAL):
+                if lookout.survey().safe != joined or _lost_node(subscription):
+                    break
+        finally:
+            changed.set()
+            subscription.stop()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        return output.copy(subscription) and (output.is_done or not changed.is_set())
+    except ConnectError:
+        return False
+    finally:
+        over.set()
+
+
+def _lost_node(subscription: Subscription) -> Exception | None:
+    return next((node.error for node in subscription.stats.nodes if node.error), None)

@@ -1,0 +1,41 @@
+"""A message as a line of output, without its newline."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+
+from simplensq import Message
+from simplensq.cli import terminal
+from simplensq.cli.sink import Sink
+
+
+def choose(as_json: bool, sink: Sink) -> Callable[[Message], bytes]:
+    if as_json:
+        return _json
+    if sink.is_terminal:
+        return partial(_escaped, sink.encoding)
+    return itemgetter(1)
+
+
+def _json(message: Message) -> bytes:
+    """The result is printable ASCII, so it is safe on a terminal too."""
+    record = {
+        "id": message.id,
+        "topic": message.topic,
+        "attempts": message.attempts,
+        "timestamp": message.timestamp.isoformat(timespec="microseconds"),
+    }
+    try:
+        record["body"] = message.body.decode()
+    except UnicodeDecodeError:
+        record["body_base64"] = base64.b64encode(message.body).decode()
+    return json.dumps(record).encode()
+
+
+def _escaped(encoding: str, message: Message) -> bytes:
+    text = terminal.escape(message.body.decode(errors="backslashreplace"))
+    return text.encode(encoding, "backslashreplace")

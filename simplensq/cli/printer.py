@@ -1,0 +1,124 @@
+"""Copying a channel to standard output, and finishing only what has been wholly written.
+
+Batches are sized to what the output takes in about a tenth of a second. If it blocks all the
+same, the messages not yet begun go back to nsqd, where other consumers can have them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from bisect import bisect_right
+from itertools import accumulate
+from time import monotonic
+
+from simplensq import Batch, Client, Subscription
+from simplensq.cli import formats, signals
+from simplensq.cli.arguments import count, seconds
+from simplensq.cli.sink import Sink
+from simplensq.cli.terminal import Progress
+
+_BATCH_COUNT = 1000
+_BATCH_BYTES = 1 << 22
+_BATCH_TIME = 0.1
+_PATIENCE = 1.0  # Seconds after which the output counts as blocked.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--count", type=count, metavar="N", help="end after this many messages")
+    add("--idle-timeout", type=seconds, metavar="SECONDS", help="end after this long without one")
+    add("--json", action="store_true", help="write JSON Lines, which lose nothing of any body")
+
+
+class Printer:
+    """``join`` a channel, then ``copy`` it. ``written`` counts over every join."""
+
+    def __init__(self, args: argparse.Namespace, channel: str) -> None:
+        self._args = args
+        self._channel = channel
+        self._sink = Sink()
+        self._format = formats.choose(args.json, self._sink)
+        self._progress = Progress(sys.stdout, " messages", args.count)
+        self._subscription: Subscription | None = None
+        self.written = 0
+
+    def join(self, client: Client) -> Subscription:
+        """Subscribe, and only then leave the last subscription: an ephemeral channel lives on."""
+        args, earlier = self._args, self._subscription
+        self._limit = None if args.count is None else args.count - self.written
+        self._subscription = client.subscribe(
+            args.topic, self._channel, limit=self._limit, idle_timeout=args.idle_timeout
+        )
+        if earlier:
+            earlier.close()
+        return self._subscription
+
+    def copy(self, subscription: Subscription) -> bool:
+        """Print until the subscription ends. Return False if it takes another to reach the count.
+
+        That is so when messages went back to nsqd, as those use up a subscription's limit too.
+        """
+        with signals.postponed(subscription.stop) as self._postponement:
+            size: int | None = 1
+            while size:
+                size = self._copy_batches(subscription, size)
+        return self.is_done or subscription.stats.received != self._limit
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.written == self._args.count)
+
+    def leave(self) -> None:
+        """Deliver the answers, and give back whatever has not been written."""
+        if self._subscription:
+            self._subscription.close()
+
+    def close(self) -> None:
+        self.leave()
+        self._progress.close()
+
+    def _copy_batches(self, subscription: Subscription, size: int) -> int | None:
+        """Return a better size as soon as there is one, or None at the end."""
+        for batch in subscription.batches(size, wait=0):
+            began, taken = monotonic(), len(batch)
+            lines = list(map(self._format, batch))
+            data = b"\n".join([*lines, b""])
+            self._write(batch, lines, data)
+            self._progress.reach(self.written)
+            load = max((monotonic() - began) / _BATCH_TIME, len(data) / _BATCH_BYTES)
+            if (better := max(1, min(int(taken / load), 2 * size, _BATCH_COUNT))) != size:
+                return better
+        return None
+
+    def _write(self, batch: Batch, lines: list[bytes], data: bytes) -> None:
+        sink = self._sink
+        sink.load(data)
+        try:
+            if sink.write(_PATIENCE):
+                return self._finish(batch)
+        except BaseException:
+            whole, part = _reach(lines, sink.written)
+            self._finish(Batch(batch[:whole]))
+            sink.retract(part)
+            raise
+        whole, part = _reach(lines, sink.written)
+        self._finish(Batch(batch[:whole]))
+        Batch(batch[whole + 1 :]).requeue(delay=0, backoff=False)
+        # Waiting here, with the one message that may be half written, fetches no more.
+        sink.load(lines[whole][part:] + b"\n")
+        while not self._postponement.pending:
+            if sink.write(_BATCH_TIME):
+                return self._finish(Batch([batch[whole]]))
+        return None
+
+    def _finish(self, batch: Batch) -> None:
+        batch.finish()
+        self.written += len(batch)
+
+
+def _reach(lines: list[bytes], written: int) -> tuple[int, int]:
+    """Return how many lines ``written`` bytes cover with their newlines, and the bytes left."""
+    starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
+    whole = bisect_right(starts, written) - 1
+    return whole, written - starts[whole]

@@ -1,0 +1,131 @@
+"""The options that say which servers to use and how, and the client that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+from simplensq import Client
+from simplensq.cli import terminal
+from simplensq.cli.arguments import seconds
+from simplensq.cli.failures import Exit, Failure
+
+if TYPE_CHECKING:
+    import ssl
+
+_DEFAULTS = """\
+Repeat an address option, or put commas between its addresses. With none of the three, the
+addresses come from NSQD_TCP_ADDRESSES and NSQLOOKUPD_HTTP_ADDRESSES, or else it is 127.0.0.1:4150.
+"""
+_MAX_SECRET = 1 << 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("servers", _DEFAULTS).add_argument
+    for option, meaning in {
+        "--nsqd": "the TCP address of an nsqd",
+        "--lookupd": "the HTTP address or URL of an nsqlookupd",
+        "--nsqd-http": "the HTTP address or URL of each --nsqd, in order (default: the next port)",
+    }.items():
+        add(option, action="append", metavar="ADDR", help=meaning)
+    add(
+        "--address-map",
+        action="append",
+        type=_pair,
+        default=[],
+        metavar="FROM=TO",
+        help="dial TO where nsqlookupd advertises the host:port FROM",
+    )
+    add("--timeout", type=seconds, default=5, metavar="SECONDS", help="for one step (default: 5)")
+    add("--tls", action="store_true", help="insist on TLS, as the next three options do too")
+    add("--tls-ca", metavar="FILE", help="trust this CA instead of the system's")
+    add("--tls-cert", metavar="FILE", help="a client certificate")
+    add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
+    add("--compression", choices=["snappy", "deflate"], help="compress the connections to nsqd")
+    add("--secret-file", metavar="FILE", help="holds the auth secret (default: NSQ_AUTH_SECRET)")
+    add("-v", "--verbose", action="store_true", help="report connections made and lost")
+
+
+class Servers:
+    """The shared options, with the environment and the files that they name read once."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.nsqd: list[str] | None = args.nsqd
+        self.lookupd: list[str] | None = args.lookupd
+        self.nsqd_http: list[str] | None = args.nsqd_http
+        if not (self.nsqd or self.lookupd or self.nsqd_http):
+            self.lookupd = _variable("NSQLOOKUPD_HTTP_ADDRESSES")
+            self.nsqd = _variable("NSQD_TCP_ADDRESSES") or (None if self.lookupd else ["127.0.0.1"])
+        self.address_map: dict[str, str] = dict(args.address_map)
+        self.timeout: float = args.timeout
+        self.tls = _tls_context(args)
+        self._compression = args.compression
+        self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
+        if args.verbose:
+            log = logging.getLogger("simplensq")
+            log.addHandler(_Remarks())
+            log.setLevel(logging.INFO)
+
+    def client(self, **options: Any) -> Client:
+        options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
+        if not (options["nsqd"] or options["lookupd"]):
+            raise Failure(Exit.USAGE, "messages do not travel over --nsqd-http; give --nsqd too")
+        return Client.from_env(
+            address_map=self.address_map,
+            timeout=self.timeout,
+            tls=self.tls,
+            compression=self._compression,
+            auth_secret=self._secret,
+            **options,
+        )
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.say(record.getMessage())
+
+
+def _pair(text: str) -> tuple[str, str]:
+    advertised, equals, reachable = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("it must look like 'nsqd:4150=127.0.0.1:14150'")
+    return advertised, reachable
+
+
+def _variable(name: str) -> list[str] | None:
+    value = os.environ.get(name, "").strip()
+    return [value] if value else None
+
+
+def _read_secret(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_SECRET)
+    except OSError as error:  # The path is left out, as it may be the secret, given by mistake.
+        raise Failure(Exit.USAGE, f"cannot read --secret-file: {error.strerror}") from None
+    if secret := content.removeprefix("\ufeff".encode()).rstrip(b"\r\n"):
+        return secret
+    raise Failure(Exit.USAGE, "--secret-file is empty")
+
+
+def _tls_context(args: argparse.Namespace) -> ssl.SSLContext | None:
+    if not args.tls and (args.tls_ca, args.tls_cert, args.tls_key) == (None, None, None):
+        return None
+    if args.tls_key and not args.tls_cert:
+        raise Failure(Exit.USAGE, "--tls-key needs --tls-cert")
+    import ssl
+
+    def refuse_passphrase() -> str:  # OpenSSL would prompt for it.
+        raise Failure(Exit.USAGE, "the TLS key is encrypted; give one that is not")
+
+    loading = "--tls-ca"
+    try:
+        context = ssl.create_default_context(cafile=args.tls_ca)
+        loading = "--tls-cert with its key"
+        if args.tls_cert:
+            context.load_cert_chain(args.tls_cert, args.tls_key, refuse_passphrase)
+    except OSError as error:
+        raise Failure(Exit.USAGE, f"cannot load {loading} as PEM: {error.strerror}") from None
+    return context
