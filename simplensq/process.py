@@ -54,6 +54,7 @@ _exit_hook: object = None
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
     """Start a thread that does not hold up the interpreter's exit."""
+    _hook_worker_exit()  # Whatever needs closing at exit has started a thread in this process.
     thread = threading.Thread(target=target, args=args, name=f"simplensq {name}", daemon=True)
     thread.start()
     return thread
@@ -88,9 +89,12 @@ def reset_after_fork(item: _Forkable) -> None:
 
 def close_at_exit(item: _Closeable) -> None:
     """Call ``item.close()`` at a normal exit, if it is still alive."""
-    global _exit_hook
     _closeables.add(item)
-    # A multiprocessing child skips atexit and runs its own list, which starts empty.
+
+
+def _hook_worker_exit() -> None:
+    """A multiprocessing child skips atexit and runs its own list, which starts empty."""
+    global _exit_hook
     util = sys.modules.get("multiprocessing.util")
     if util is not None and _exit_hook is None:
         _exit_hook = util.Finalize(None, _close_all, exitpriority=0)

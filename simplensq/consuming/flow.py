@@ -28,7 +28,8 @@ from typing import NamedTuple
 DRY = 0.0008  # Seconds of silence, on top of the round trip, that mean "nothing is waiting".
 DRIFT = 0.001  # Seconds of change in lag that mean "messages are queueing".
 BURST = 16  # So many messages in one read mean the same.
-SETTLE = 0.005  # How long nsqd may take to heed a lower RDY; as long again per 100 slots.
+PROBE = 0.004  # More silence, for a single slot: it needs no flush, so there is no hurry.
+SETTLE = 0.01  # How long nsqd may take to heed a lower RDY; as long again per 200 slots.
 TURN = 0.025  # How long an idle lane keeps a scarce slot, when no lane is busy.
 REST = 0.4  # How long a narrow lane may be passed over in favour of wide ones.
 SHUT = 0.25  # How long a full lane keeps its RDY. Later, a timeout at nsqd would refill it.
@@ -96,7 +97,7 @@ class Lane:
             self.credit, self._settles_at = self.slots, math.inf
         if self.slots:
             self._served_at = now
-            if self.wide and now >= self._quiet_since + self.patience:
+            if self.wide and now >= self._turn_ends(busy=True):
                 self.wide, self._baseline = False, None
 
     def _claims_slot(self, now: float, demand: Demand) -> bool:
@@ -107,11 +108,12 @@ class Lane:
         )
 
     def _turn_ends(self, busy: bool) -> float:
-        return self._quiet_since + (self.patience if busy else max(self.patience, TURN))
+        patience = self.patience + PROBE if self.slots == 1 else self.patience
+        return self._quiet_since + (patience if busy else max(patience, TURN))
 
     def _set_slots(self, now: float, slots: int) -> None:
         if slots < self.slots:
-            self._settles_at = now + self.patience + SETTLE * (1 + self.credit / 100)
+            self._settles_at = now + self.patience + SETTLE * (1 + self.credit / 200)
         elif slots and not self.slots:
             self._quiet_since = self._served_at = now
             self._asked_at = None if self.credit else now

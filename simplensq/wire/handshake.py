@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from simplensq.errors import AuthError, ProtocolError, TLSError
+from simplensq.errors import AuthError, ProtocolError, ServerError, TLSError
 from simplensq.wire import codecs, commands, frames, refusals
 from simplensq.wire.stream import Stream
 
@@ -41,7 +41,7 @@ def greet(
 
     if tls is not None:
         if not offer.get("tls_v1"):
-            raise TLSError("it declined TLS; start nsqd with --tls-cert and --tls-key")
+            raise TLSError("it declined TLS; give it --tls-cert and --tls-key, or pass tls=False")
         done, flight = tls.handshake(stream.take_rest())
         while not done:
             done, flight = tls.handshake((yield flight))
@@ -56,7 +56,7 @@ def greet(
     if offer.get("auth_required"):
         if (key := secret()) is None:
             raise AuthError("it requires a secret; pass auth_secret or set NSQ_AUTH_SECRET")
-        yield from _ask(stream, stream.encode(commands.auth(key)))
+        yield from _authenticate(stream, key)
 
     return Terms(
         _number(offer, "max_rdy_count", 2500),
@@ -68,6 +68,16 @@ def greet(
 def subscribe(stream: Stream, topic: str, channel: str) -> Conversation[None]:
     """Join a channel. No message comes until RDY is sent."""
     yield from _expect_ok(stream, stream.encode(commands.sub(topic, channel)))
+
+
+def _authenticate(stream: Stream, secret: bytes) -> Conversation[None]:
+    try:
+        yield from _ask(stream, stream.encode(commands.auth(secret)))
+    except ServerError as error:
+        code = error.code  # The rest is left out, in case it quotes the secret.
+    else:
+        return
+    raise AuthError(f"it answered AUTH with {code}")
 
 
 def _ask(stream: Stream, output: bytes) -> Conversation[bytes]:
