@@ -117,7 +117,7 @@ class Client:
         self._dialer = dialer
         self._pool = Pool(dialer)
         self._ledger = Ledger()
-        self._take_held = self._ledger.held.pop
+        self._held = self._ledger.held
         self._feeds: process.Registry[Feed] = process.Registry()
         self._pipelines: process.Registry[Pipeline] = process.Registry()
         self._closed = False
@@ -275,7 +275,7 @@ class Client:
 
         feed = Feed(self._dialer, options, self._ledger, desk)
         self._feeds.add(feed)
-        subscription = Subscription(feed, self._ledger.held, repeats)
+        subscription = Subscription(feed, self._held, repeats)
         feed.open()
         return subscription
 
@@ -286,9 +286,13 @@ class Client:
         on the wire within 50 ms. The first answer wins; a repeated or late one is ignored.
         """
         try:
-            self._take_held(message_id)._parcel.finish(message_id)
+            # Python handles signals only around calls, and there is none until the answer is in.
+            parcel = self._held[message_id]._parcel
+            del self._held[message_id]
         except (KeyError, TypeError):
             self._ledger.miss(message_id, finishing=True)
+        else:
+            parcel.finish(message_id)
 
     def requeue(self, message_id: str, *, delay: float | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver a message again.
@@ -298,12 +302,12 @@ class Client:
         :param backoff: Whether this is a failure that should slow the subscription if it recurs.
         """
         check_requeue(delay, backoff)
-        if message := self._ledger.held.get(check_id(message_id)):
+        if message := self._held.get(check_id(message_id)):
             message.requeue(delay=delay, backoff=backoff)
         else:
             self._ledger.miss(message_id, finishing=False)
 
     def touch(self, message_id: str) -> None:
         """Restart a message's timeout, up to nsqd's ``--max-msg-timeout`` after its delivery."""
-        if message := self._ledger.held.get(check_id(message_id)):
+        if message := self._held.get(check_id(message_id)):
             message.touch()

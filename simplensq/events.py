@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from simplensq import process
+from simplensq import process, threads
 from simplensq.errors import NSQError
 from simplensq.process import log
 
@@ -40,7 +40,7 @@ class Events:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         self._backlog: deque[Event] = deque(maxlen=_BACKLOG)
-        self._thread: threading.Thread | None = None
+        self._thread: threads.Task | None = None
 
     def emit(self, kind: Kind, address: object, error: NSQError | None = None) -> None:
         if error is None:
@@ -51,15 +51,15 @@ class Events:
             return
         with self._lock:
             self._backlog.append(Event(kind, str(address), error))
-            if self._thread is None:
-                try:
-                    self._thread = process.spawn("events", self._deliver, self._callback)
-                except RuntimeError as refusal:  # At exit, some Pythons start no thread.
-                    log.debug("on_event was not called: %s", refusal)
+            self._thread = self._thread or threads.Task("events", self._deliver, self._callback)
+            try:
+                self._thread.start()
+            except RuntimeError as refusal:  # At exit, some Pythons start no thread.
+                log.debug("on_event was not called: %s", refusal)
 
     def flush(self) -> None:
         """Give the callback a moment to catch up."""
-        if (thread := self._thread) and thread is not threading.current_thread():
+        if thread := self._thread:
             thread.join(_FAREWELL)
 
     def _deliver(self, callback: Callable[[Event], object]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from simplensq import checks, process
+from simplensq import checks, process, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.bus.registration import Registration
@@ -51,7 +51,7 @@ class Bus:
         self._registrations: dict[int, Registration] = {}
         self._ending: process.Registry[Registration] = process.Registry()
         self._sids = itertools.count(1)
-        self._background: threading.Thread | None = None
+        self._background: threads.Task | None = None
         self._closed = False
 
     def __enter__(self) -> Bus:
@@ -152,7 +152,7 @@ class Bus:
             self._join_background()
             self._dispatcher.stopping = False
         self._open()
-        self._background = process.spawn("bus", self._dispatch)
+        self._background = threads.spawn("bus", self._dispatch)
 
     def stop(self) -> None:
         """End dispatching after the current handler. Safe in a signal handler."""
@@ -186,7 +186,7 @@ class Bus:
         with self._lock:
             self._registrations[sid] = registration
             if timeout is not None:
-                registration.timer = process.call_later(timeout, partial(self.unsubscribe, sid))
+                registration.timer = threads.Timer(timeout, partial(self.unsubscribe, sid))
             if self._dispatcher.is_open:
                 registration.resume()
         return sid
@@ -210,7 +210,7 @@ class Bus:
                 self._release()
 
     def _join_background(self) -> None:
-        if self._background and self._background is not threading.current_thread():
+        if self._background:
             self._background.join()
 
     def _release(self) -> None:

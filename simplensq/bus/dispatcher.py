@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
-from simplensq import process
+from simplensq import process, threads
 
 
 class _Job(NamedTuple):
@@ -56,14 +56,14 @@ class Dispatcher:
         """Run jobs until ``stopping`` is set."""
         self.thread = threading.current_thread()
         while not self.stopping:
-            if job := self._put_off.popleft() if self._put_off else process.wait_for(self._jobs):
+            if job := self._put_off.popleft() if self._put_off else threads.wait_for(self._jobs):
                 self._perform(job)
 
     def serve_requests(self, until: Callable[[], bool], deadline: float = math.inf) -> None:
         """Wait inside a handler, answering requests: whoever it waits for may be asking us."""
         with suppress(Empty):
             while not until() and monotonic() < deadline:
-                job = process.wait_for(self._jobs, deadline)
+                job = threads.wait_for(self._jobs, deadline)
                 if job and job.is_request:
                     self._perform(job)
                 elif job:

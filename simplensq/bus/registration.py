@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
-from simplensq import process
+from simplensq import threads
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.bus.envelope import Malformed
 from simplensq.consuming.message import Message
@@ -32,14 +31,14 @@ class Registration:
         self._handle = handle
         self._dispatcher = dispatcher
         self._is_listener = is_listener
-        self._reader: threading.Thread | None = None
+        self._reader: threads.Task | None = None
         self._cancelled = False
-        self.timer: threading.Timer | None = None
+        self.timer: threads.Timer | None = None
 
     def resume(self) -> None:
         self._subscription.resume()
         if self._reader is None or not self._reader.is_alive():
-            self._reader = process.spawn("bus reader", self._read)
+            self._reader = threads.spawn("bus reader", self._read)
 
     def pause(self) -> None:
         self._subscription.pause()

@@ -12,7 +12,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from simplensq import process
+from simplensq import process, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.client import Client
@@ -62,7 +62,7 @@ class Requester:
                 self._dispatcher.serve_requests(lambda: wait.outcome is not None, deadline)
             else:
                 with suppress(Empty):
-                    process.wait_for(door, deadline)
+                    threads.wait_for(door, deadline)
         finally:
             self._waits.pop(request.id, None)
 
@@ -85,7 +85,7 @@ class Requester:
                 if self._replies is None:
                     channel = f"requester{names.EPHEMERAL}"
                     self._replies = self._client.subscribe(self._topic, channel, all_nodes=True)
-                    process.spawn("bus replies", self._read, self._replies)
+                    threads.spawn("bus replies", self._read, self._replies)
 
     def _read(self, replies: Subscription) -> None:
         reason = NSQError("the bus or its client was closed before the reply came")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from simplensq import process
+from simplensq import process, threads
 from simplensq.bus import envelope
 from simplensq.client import Client
 from simplensq.consuming.message import Message
@@ -39,7 +39,7 @@ class Responder:
         """The listeners that are in the middle of a request, by subject."""
         self._lock = threading.Lock()  # Guards the two fields below.
         self._unswept: dict[tuple[str, str], float] = {}  # When to sweep each node and topic.
-        self._timer: threading.Timer | None = None
+        self._timer: threads.Timer | None = None
 
     def respond(self, listener: Listener, message: Message) -> None:
         request = envelope.load_request(message.body)
@@ -85,7 +85,7 @@ class Responder:
         key = (nsqd, request.reply_to)
         with self._lock:
             self._unswept[key] = max(self._unswept.get(key, 0), request.expires)
-            self._timer = self._timer or process.call_later(_SWEEP_INTERVAL, self._sweep_due)
+            self._timer = self._timer or threads.Timer(_SWEEP_INTERVAL, self._sweep_due)
 
     def _sweep_due(self) -> None:
         with self._lock:
@@ -96,7 +96,7 @@ class Responder:
         with self._lock:
             self._timer = None
             if self._unswept:
-                self._timer = process.call_later(_SWEEP_INTERVAL, self._sweep_due)
+                self._timer = threads.Timer(_SWEEP_INTERVAL, self._sweep_due)
 
     def _sweep(self, topics: list[tuple[str, str]]) -> None:
         failed = set()

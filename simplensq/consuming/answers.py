@@ -1,6 +1,6 @@
 """The way back from the user's threads to the pump.
 
-A message is in the ledger from when it is yielded. Whoever pops it from there has the right
+A message is in the ledger from when it is yielded. Whoever deletes it from there has the right
 to answer it, so the first answer wins with no lock; the answer then waits in the outbox of the
 connection that the message came on, and can reach no other.
 """
@@ -65,8 +65,12 @@ class Ledger:
     def claim(self, message: Message, finishing: bool) -> bool:
         """Win the right to answer this very delivery, or note the answer as late."""
         message_id = message[0]
-        if self.held.get(message_id) is message and self.held.pop(message_id, None) is not None:
-            return True
+        try:
+            if self.held[message_id] is message:
+                del self.held[message_id]
+                return True
+        except KeyError:
+            pass
         self._note_if_late(message_id, finishing)
         return False
 

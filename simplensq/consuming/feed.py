@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
-from simplensq import process
+from simplensq import process, threads
 from simplensq.consuming.answers import Desk, Ledger
 from simplensq.consuming.inbox import Inbox
 from simplensq.consuming.options import Options
@@ -68,7 +68,7 @@ class Feed:
     def open(self) -> None:
         """Return once subscribed."""
         try:
-            if error := process.wait_for(self._ensure_pump().started):
+            if error := threads.wait_for(self._ensure_pump().started):
                 raise error
         except BaseException:
             self.begin_close()
@@ -92,6 +92,7 @@ class Feed:
     def begin_close(self) -> None:
         if pump := self._pump:
             pump.closing = True
+            pump.task.start()  # In case an interrupt came before it could.
         self.stop()
 
     def close(self) -> None:
@@ -99,11 +100,11 @@ class Feed:
         self._join(self._dialer.settings.timeout)
 
     def stats(self) -> Stats:
-        if (pump := self._pump) and pump.thread is not threading.current_thread():
+        if (pump := self._pump) and not pump.task.is_current():
             reply: SimpleQueue[Stats] = SimpleQueue()
             if pump.mailbox.post(lambda: reply.put(self._read_stats(collect=True))):
                 with suppress(Empty):
-                    return process.wait_for(reply, monotonic() + self._dialer.settings.timeout)
+                    return threads.wait_for(reply, monotonic() + self._dialer.settings.timeout)
         return self._read_stats(collect=False)
 
     def _read_stats(self, collect: bool) -> Stats:
@@ -132,14 +133,14 @@ class Feed:
         with self._starting:
             if self._pump is None:
                 self._pump = Pump(self._dialer, self._options, self.inbox, self._ledger, self._desk)
-                self._pump.thread.start()
+            self._pump.task.start()
             return self._pump
 
     def _summon(self) -> bool:
         """Tell the pump that a loop is waiting. Return False if it need not."""
         if self.inbox.stopped and (self._pump is None or self._pump.closing):
             return False
-        pump = self._pump or self._ensure_pump()
+        pump = self._ensure_pump()
         if pump.crash:
             raise pump.crash
         return pump.mailbox.post()
@@ -150,6 +151,5 @@ class Feed:
             pump.mailbox.post()
 
     def _join(self, timeout: float) -> None:
-        pump = self._pump
-        if pump and pump.thread.is_alive() and pump.thread is not threading.current_thread():
-            pump.thread.join(timeout)
+        if pump := self._pump:
+            pump.task.join(timeout)

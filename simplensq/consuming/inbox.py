@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from simplensq import process
+from simplensq import threads
 from simplensq.consuming.message import Message
 
 
@@ -70,7 +70,7 @@ class Inbox:
         """Wait for news. Return False if no message is coming."""
         seat.wants = wants
         try:
-            verdict = self._summon() and process.wait_for(seat.door, deadline)
+            verdict = self._summon() and threads.wait_for(seat.door, deadline)
         except Empty:
             return False
         finally:

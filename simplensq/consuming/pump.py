@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Iterable
 from queue import SimpleQueue
 from time import monotonic
@@ -24,6 +23,7 @@ from simplensq.errors import NSQError
 from simplensq.net.connection import Connection
 from simplensq.net.dialer import Dialer
 from simplensq.process import log
+from simplensq.threads import Task
 
 _ANSWER_TICK = 0.02  # Answering wakes nobody; while answers are due, the pump looks this often.
 _SWEEP_TICK = 0.125  # For touches, timeouts and heartbeats, none of which is under a second.
@@ -33,7 +33,7 @@ _SHELF_LIFE = 1.0  # How long a message may wait in the inbox before all of it g
 class Pump:
     """Each turn collects answers, reads, plans RDY, writes, and wakes the loops that can go on.
 
-    Other threads may use ``mailbox``, ``started``, ``thread``, ``crash`` and the two flags.
+    Other threads may use ``mailbox``, ``started``, ``task``, ``crash`` and the two flags.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Pump:
         self.retiring = False
         """Close as soon as the user has answered everything."""
         self.crash: NSQError | None = None
-        self.thread = threading.Thread(target=self._run, name="simplensq pump", daemon=True)
+        self.task = Task("pump", self._run)
 
     def collect(self) -> None:
         """Turn the answers given so far into commands."""

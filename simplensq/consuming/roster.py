@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Literal
 
-from simplensq import process
+from simplensq import threads
 from simplensq.backoff import jittered
 from simplensq.consuming.link import Target
 from simplensq.consuming.lookup import Listing, Lookup
@@ -85,7 +85,7 @@ class Roster:
                 del self.entries[target]
             elif wanted and now >= entry.retry_at:
                 entry.state = "connecting"
-                process.spawn("dial", self._dial, target)
+                threads.spawn("dial", self._dial, target)
             elif wanted:
                 self.due = min(self.due, entry.retry_at)
         if now >= self._poll_at:

@@ -50,7 +50,8 @@ class Subscription:
         self.close()
 
     def __del__(self) -> None:
-        self._feed.retire()
+        if feed := vars(self).get("_feed"):  # An interrupt can cut __init__ short.
+            feed.retire()
 
     def batches(self, size: int, *, wait: float = 1.0) -> Iterator[Batch]:
         """Yield lists of up to ``size`` messages, each at most ``wait`` seconds after its first.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from simplensq import process
+from simplensq import threads
 from simplensq.consuming.message import Message
 from simplensq.process import log
 
@@ -45,16 +45,16 @@ def work_on_threads(
         else:
             outcomes.put(None)
 
-    threads = []
+    tasks = []
     try:
         for _ in range(count):
-            threads.append(process.spawn("worker", loop))
+            tasks.append(threads.spawn("worker", loop))
         for _ in range(count):
-            if error := process.wait_for(outcomes):
+            if error := threads.wait_for(outcomes):
                 raise error
     except BaseException:
         stop()
         raise
     finally:
-        for thread in threads:
-            thread.join()
+        for task in tasks:
+            task.join()

@@ -57,4 +57,5 @@ class Connection:
     after_fork = close
 
     def __del__(self) -> None:
-        self.close()  # An interrupt can leave a connection with no owner.
+        if sock := vars(self).get("socket"):  # An interrupt can leave it with no owner.
+            sock.close()

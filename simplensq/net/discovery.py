@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from simplensq import process
+from simplensq import threads
 from simplensq.errors import NSQError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address
@@ -61,7 +61,7 @@ class Discovery(Generic[_T]):
         for source in self._sources:
             if source.busy_until < now:
                 source.busy_until = now + 2 * self._timeout
-                process.spawn("lookup", self._ask, source, now)
+                threads.spawn("lookup", self._ask, source, now)
 
     def answers(self, since: float = -math.inf) -> list[_T]:
         """Return the good answers to questions asked from ``since`` on."""

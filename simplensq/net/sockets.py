@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from simplensq import process
+from simplensq import threads
 from simplensq.net.addresses import Address
 
 _Route = tuple[int, Any]  # An address family, and a socket address in it.
@@ -67,7 +67,7 @@ def _resolve(address: Address, deadline: float) -> list[_Route]:
         except (OSError, UnicodeError) as error:
             outcome.put(socket.gaierror(str(error)))
 
-    process.spawn("resolver", look_up)
+    threads.spawn("resolver", look_up)
     try:
         routes = outcome.get(timeout=remaining(deadline))
     except Empty:

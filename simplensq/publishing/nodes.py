@@ -7,7 +7,7 @@ import threading
 import time
 from time import monotonic
 
-from simplensq import process
+from simplensq import threads
 from simplensq.backoff import jittered
 from simplensq.errors import NSQError
 from simplensq.net.addresses import Address
@@ -25,6 +25,7 @@ class Node:
         """Why it is left out, if it is."""
         self.was_lost = False
         self.failures = 0
+        self.rests_until = -math.inf
         self.probe_at = math.inf
 
     def close_idle(self) -> bool:
@@ -65,15 +66,19 @@ class Nodes:
             self.leave_out(node, error)
             raise
         self._events.emit("reconnected" if node.was_lost else "connected", node.address)
-        node.was_lost, node.error, node.failures, node.probe_at = False, None, 0, math.inf
+        node.was_lost, node.error, node.failures = False, None, 0
+        node.rests_until, node.probe_at = -math.inf, math.inf
         self.review()
         return line
 
     def leave_out(self, node: Node, error: NSQError) -> None:
         node.close_idle()
         node.error = error
-        node.failures += 1
-        node.probe_at = monotonic() + self._settings.reconnect.delay(node.failures)
+        # With no healthy node, every caller dials. That must not lengthen the backoff.
+        if (now := monotonic()) >= node.rests_until:
+            node.failures += 1
+            node.rests_until = now + self._settings.reconnect.delay(node.failures)
+        node.probe_at = node.rests_until
         self.review()
 
     def review(self) -> None:
@@ -95,7 +100,7 @@ class Nodes:
                 if now >= node.probe_at:
                     node.probe_at = now + self._settings.timeout
                     if self.healthy:  # Otherwise the caller is about to dial it anyway.
-                        process.spawn("probe", self._probe, node)
+                        threads.spawn("probe", self._probe, node)
             self.review()
 
     def discover(self, deadline: float) -> list[NSQError]:

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import NamedTuple
 
-from simplensq import process
+from simplensq import process, threads
 from simplensq.errors import PublishError
 from simplensq.process import log
 from simplensq.publishing.arguments import Body, check_body, check_delay, check_topic
@@ -134,13 +134,13 @@ class Pipeline:
         order = _Order(flush, SimpleQueue())
         self._orders.put(order)
         self._start()
-        process.wait_for(order.done)
+        threads.wait_for(order.done)
 
     def _start(self) -> None:
         with self._lock:
             if not self._running:
                 # In this order, an interrupt leaves at worst a spare thread, which takes its turn.
-                process.spawn("pipeline", self._work)
+                threads.spawn("pipeline", self._work)
                 self._running = True
 
     def _work(self) -> None:

@@ -1,0 +1,115 @@
+"""Background threads that a user's thread can start and wait for while Ctrl-C may strike.
+
+``Thread.start``, ``Event`` and ``Condition`` take locks in Python code, so an interrupt can leave
+one locked for good; and before Python 3.13, an interrupted ``Thread.join`` marks a live thread as
+ended. ``SimpleQueue`` and the plain locks are written in C and have no such gap.
+"""
+
+from __future__ import annotations
+
+import _thread
+import math
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TypeVar
+
+from simplensq import process
+
+_T = TypeVar("_T")
+_NAP = 0.25  # A signal that lands just before a wait, or on another thread, is seen after this.
+
+
+def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
+    """Return the next item, or raise ``Empty`` at the deadline."""
+    while (left := deadline - monotonic()) > _NAP:
+        try:
+            return queue.get(timeout=_NAP)
+        except Empty:
+            continue
+    return queue.get(timeout=max(left, 0))
+
+
+class Task:
+    """A call on a thread that does not hold up the interpreter's exit."""
+
+    def __init__(self, name: str, target: Callable[..., object], *args: object) -> None:
+        self._name = f"simplensq {name}"
+        self._call: tuple[Callable[..., object], tuple[object, ...]] | None = target, args
+        self._pid = os.getpid()
+        self._claim = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._ended: SimpleQueue[None] = SimpleQueue()
+
+    def start(self) -> None:
+        """Start it. Doing so again, as after an interrupt, does nothing."""
+        if not self._claim.locked():
+            process.hook_worker_exit()
+            if threading.current_thread() is threading.main_thread():
+                _thread.start_new_thread(self._launch, ())
+            else:
+                self._launch()
+
+    def is_alive(self) -> bool:
+        return self._call is not None and self._pid == os.getpid()
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def join(self, timeout: float = math.inf) -> None:
+        """Wait for its end, unless this is the task's own thread."""
+        if self.is_current():
+            return
+        deadline = monotonic() + timeout
+        while self.is_alive() and (now := monotonic()) < deadline:
+            with suppress(Empty):
+                self._ended.put(wait_for(self._ended, min(deadline, now + _NAP)))
+        if self._call is None and self._thread and self._thread.is_alive():
+            self._thread.join(_NAP)  # It is on its last few instructions.
+
+    def _launch(self) -> None:
+        if self._claim.acquire(blocking=False):
+            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError:
+                self._end()
+                raise
+
+    def _run(self) -> None:
+        try:
+            if self._call:
+                self._call[0](*self._call[1])
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._call = None
+        self._ended.put(None)
+
+
+class Timer(Task):
+    """Makes a call after a while. It starts at once."""
+
+    def __init__(self, seconds: float, call: Callable[[], object]) -> None:
+        self._cancelled: SimpleQueue[None] = SimpleQueue()
+        super().__init__("timer", self._wait, seconds, call)
+        self.start()
+
+    def cancel(self) -> None:
+        self._cancelled.put(None)
+
+    def _wait(self, seconds: float, call: Callable[[], object]) -> None:
+        try:
+            self._cancelled.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+        except Empty:
+            call()
+
+
+def spawn(name: str, target: Callable[..., object], *args: object) -> Task:
+    task = Task(name, target, *args)
+    task.start()
+    return task
