@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -8,8 +9,11 @@ from tests.cli.program import Program, Terminal
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch, tmp_path_factory):
     """Start the command. Whatever still runs at the end of the test is killed."""
+    if sys.dont_write_bytecode:  # Compiling anew would be half of each start.
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
     # A child inherits an ignored SIGINT, as a test run in the background has, but no handler.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with ExitStack() as stack:
