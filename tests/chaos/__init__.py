@@ -1,0 +1,19 @@
+"""Numbered messages cross a cluster under faults, and a verdict says whether any was lost.
+
+Run it with ``python -m tests.chaos``; it needs Linux, for ``/proc``. Three nsqd and two nsqlookupd
+run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither,
+that find the nodes through lookupd and reach every server through a relay.
+
+The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,
+and of a consumer), then mends them and times the recovery. The seed fixes the faults, their
+victims and their lengths; where each lands in the traffic is up to the scheduler.
+
+nsqd 1.3.0 can lose messages by itself, in two ways that are kept out of the verdict:
+
+* Killed, it loses its memory queues, whose messages it has confirmed. So it is never killed.
+* On SIGTERM it closes its connections and saves its queues, but does not wait for the goroutines
+  that served them. A message that one of those has taken from the queue and not yet marked as in
+  flight, or taken out of flight for a REQ or a TOUCH, is in neither place and is not saved. So
+  the node's relay drops every connection first, and SIGTERM follows once nsqd has let go of its
+  consumers. Clients see what they would have: connections that end with no notice, in mid-traffic.
+"""

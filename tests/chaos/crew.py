@@ -1,0 +1,86 @@
+"""The worker processes, seen from outside: starting them, signalling them, measuring them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.chaos.journal import read_calls
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 30
+
+
+class Vitals(NamedTuple):
+    descriptors: int
+    threads: int
+    mebibytes: int
+
+
+class Worker:
+    """One post, held by a succession of processes that share its tally and its logs."""
+
+    def __init__(self, name, folder, capacity, **orders):
+        self.name = name
+        self._tally, self._calls, self._errors = (
+            folder / f"{name}.{kind}" for kind in ("tally", "calls", "errors")
+        )
+        self._tally.write_bytes(bytes(capacity))
+        self._orders = orders | {"tally": str(self._tally)}
+        self._process = None
+
+    def start(self):
+        command = [sys.executable, "-m", "tests.chaos.worker", json.dumps(self._orders)]
+        with open(self._calls, "a") as calls, open(self._errors, "a") as errors:
+            self._process = subprocess.Popen(command, cwd=ROOT, stdout=calls, stderr=errors)
+
+    def signal(self, number):
+        self._process.send_signal(number)
+
+    def wait(self):
+        """Wait for a clean exit."""
+        try:
+            self._process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(f"{self.name} did not stop within {PATIENCE} s") from None
+        if self._process.returncode:
+            self.check_alive()
+
+    def kill(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def check_alive(self):
+        if self._process.poll() is not None:
+            raise ChildProcessError(f"{self.name} ended with status {self._process.returncode}")
+
+    def vitals(self):
+        """Memory is what the process has allocated; its mapped tally does not count."""
+        self.check_alive()
+        proc = Path(f"/proc/{self._process.pid}")
+        status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
+        kibibytes = int(status.get("RssAnon", status["VmRSS"]).split()[0])
+        return Vitals(len(os.listdir(proc / "fd")), int(status["Threads"]), kibibytes >> 10)
+
+    def counts(self):
+        return self._tally.read_bytes()
+
+    def calls(self):
+        return read_calls(self._calls)
+
+    def errors(self):
+        return self._errors.read_text()
+
+
+def resting_vitals(workers):
+    """The least of several samples, as lookups and dials come and go."""
+    samples = {worker.name: [] for worker in workers}
+    for _ in range(10):
+        for worker in workers:
+            samples[worker.name].append(worker.vitals())
+        time.sleep(0.03)
+    return {name: Vitals(*map(min, *each)) for name, each in samples.items()}

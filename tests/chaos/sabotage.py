@@ -1,0 +1,63 @@
+"""Ways to break the client on purpose, inside a worker, to show that the verdict can fail."""
+
+import itertools
+import os
+import threading
+import time
+
+from simplensq import Client, Subscription
+
+_hoard = []
+
+
+def finish_unhandled():
+    loop = Subscription.__iter__
+
+    def careless_loop(subscription):
+        for count, message in enumerate(loop(subscription), 1):
+            if count % 200:
+                yield message
+            else:
+                message.finish()
+
+    Subscription.__iter__ = careless_loop
+
+
+def confirm_unsent():
+    publish_many = Client.publish_many
+    Client.publish_many = lambda nsq, topic, bodies: publish_many(nsq, topic, bodies[1:]) + 1
+
+
+def overrun_deadline():
+    close = Client.close
+
+    def slow_close(nsq):
+        time.sleep(3.2)
+        close(nsq)
+
+    Client.close = slow_close
+
+
+def _leak(make):
+    finish, calls = Client.finish, itertools.count()
+
+    def leaky_finish(nsq, message_id):
+        if next(calls) % 10 == 0 and len(_hoard) < 500:
+            _hoard.append(make())
+        finish(nsq, message_id)
+
+    Client.finish = leaky_finish
+
+
+def _sleeping_thread():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+SABOTAGES = {
+    "finish-unhandled": finish_unhandled,
+    "confirm-unsent": confirm_unsent,
+    "overrun-deadline": overrun_deadline,
+    "leak-descriptors": lambda: _leak(lambda: os.open(os.devnull, os.O_RDONLY)),
+    "leak-threads": lambda: _leak(_sleeping_thread),
+    "leak-memory": lambda: _leak(lambda: b"x" * 2**19),
+}

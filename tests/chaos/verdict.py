@@ -1,0 +1,97 @@
+"""What a run came to, whether that is a pass, and how it is reported."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+
+from tests.chaos.crew import Vitals
+from tests.chaos.worker import TIMERS
+
+DEADLINE = TIMERS["timeout"]
+LATENESS = 1.0
+"""Seconds that a call may overrun, for the time that a busy machine keeps it off the CPU."""
+GROWTH = Vitals(descriptors=3, threads=3, mebibytes=10)
+"""What still counts as flat: a spare connection or a dial for each node, and allocator slack."""
+
+
+@dataclass
+class Outcome:
+    seed: int
+    backend: str
+    seconds: float = 0
+    breakdown: str = ""
+    """Why the run could not be completed."""
+    faults: Counter = field(default_factory=Counter)
+    recoveries: dict = field(default_factory=lambda: defaultdict(list))
+    vitals_before: dict = field(default_factory=dict)
+    vitals_after: dict = field(default_factory=dict)
+    confirmed: int = 0
+    lost: list = field(default_factory=list)
+    duplicates: int = 0
+    slowest: dict = field(default_factory=lambda: defaultdict(float))
+    raised: Counter = field(default_factory=Counter)
+    errors: dict = field(default_factory=dict)
+
+    def audit(self, publishers, consumers):
+        """Read the workers' journals."""
+        confirmations, handlings = _add_up(publishers), _add_up(consumers)
+        self.confirmed = len(confirmations)
+        self.lost = sorted(confirmations.keys() - handlings.keys())
+        self.duplicates = handlings.total() - len(handlings)
+        for worker in publishers + consumers:
+            for call, seconds, raised in worker.calls():
+                self.slowest[call] = max(self.slowest[call], seconds)
+                self.raised[call] += raised
+            if errors := worker.errors():
+                self.errors[worker.name] = errors
+
+    def failures(self):
+        """Yield each reason for which the run does not pass."""
+        if self.breakdown:
+            yield f"the run broke down: {self.breakdown}"
+        elif self.lost:
+            yield f"{len(self.lost):,} confirmed messages were never handled: {self.lost[:5]}..."
+        for call, seconds in self.slowest.items():
+            if seconds > DEADLINE + LATENESS:
+                yield f"{call} overran its deadline of {DEADLINE} s: {seconds:.2f} s"
+        for name, after in self.vitals_after.items():
+            for kind, old, new, most in zip(
+                Vitals._fields, self.vitals_before[name], after, GROWTH, strict=True
+            ):
+                if new > old + most:
+                    yield f"{name} went from {old} to {new} {kind}"
+        for name, errors in self.errors.items():
+            yield f"{name} wrote to stderr:\n{errors[-2000:]}"
+
+    def report(self):
+        return "\n".join(self._lines())
+
+    def _lines(self):
+        yield f"seed {self.seed}, {self.backend} backend, {self.seconds:.0f} s"
+        yield (
+            f"{self.confirmed:,} confirmed, {len(self.lost):,} lost, {self.duplicates:,} duplicates"
+        )
+        yield f"\n{'fault':24}times   recovery in s, median and worst"
+        for name, count in sorted(self.faults.items()):
+            sides = zip(*self.recoveries.get(name, ()), strict=True)
+            recovery = "".join(
+                f"   {side} {median(times):.2f} {max(times):.2f}"
+                for side, times in zip(("publishing", "consuming"), sides, strict=False)
+            )
+            yield f"{name.replace('_', ' '):24}{count:5}{recovery}"
+        yield f"\n{'call':23}raised   slowest, against a deadline of {DEADLINE} s"
+        for call, seconds in sorted(self.slowest.items()):
+            yield f"{call:24}{self.raised[call]:5}   {seconds:.2f}"
+        yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Vitals._fields)
+        for name, after in self.vitals_after.items():
+            pairs = zip(self.vitals_before[name], after, strict=True)
+            yield f"{name:16}" + "".join(f"{old} -> {new}".rjust(13) for old, new in pairs)
+        yield ""
+        yield from [f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"]
+
+
+def _add_up(workers):
+    totals = Counter()
+    for worker in workers:
+        totals.update({n: count for n, count in enumerate(worker.counts().rstrip(b"\0")) if count})
+    return totals

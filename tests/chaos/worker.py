@@ -1,0 +1,85 @@
+"""A publishing or consuming process, written as a user would write it. SIGTERM ends it."""
+
+import json
+import logging
+import random
+import signal
+import ssl
+import sys
+import time
+from contextlib import suppress
+
+import simplensq
+from tests.chaos.journal import Stopwatch, Tally, body_of, number_of
+from tests.chaos.sabotage import SABOTAGES
+
+TOPIC, CHANNEL = "chaos", "tally"
+TIMERS = {"timeout": 2, "heartbeat_interval": 1, "msg_timeout": 2, "lookupd_poll_interval": 1}
+
+
+def consume(nsq, handled, stopwatch):
+    subscription = None
+    while subscription is None:
+        with suppress(simplensq.ConnectError), stopwatch.time("subscribe"):
+            subscription = nsq.subscribe(TOPIC, CHANNEL)
+    signal.signal(signal.SIGTERM, lambda *_: subscription.stop())
+    for message_id, body in subscription:
+        handled.add(number_of(body))
+        nsq.finish(message_id)
+
+
+def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):
+    """Send every `step`th number, `rate` of them a second, and send again what is unconfirmed."""
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    dice, began = random.Random(seed), time.monotonic()
+    numbers, taken, bodies = range(first, len(confirmed), step), 0, []
+    while not signals:
+        call = dice.choice(list(CALLS))
+        if not bodies:
+            count = 1 if call == "publish" else dice.randint(1, rate // 10)
+            bodies = [body_of(number) for number in numbers[taken : taken + count]]
+            taken += count
+            time.sleep(max(began + taken / rate - time.monotonic(), 0))
+        lot = bodies[:1] if call == "publish" else bodies
+        unconfirmed = []
+        try:
+            with stopwatch.time(call):
+                CALLS[call](nsq, lot)
+        except simplensq.PublishError as error:
+            unconfirmed = [body for _, body in error.unconfirmed]
+            if error.confirmed + len(unconfirmed) > len(lot):
+                raise AssertionError(f"of {len(lot)} messages: {error}") from error
+            lot = lot[: error.confirmed + len(unconfirmed)] if call == "pipeline" else lot
+        for body in set(lot).difference(unconfirmed):
+            confirmed.add(number_of(body))
+        bodies = unconfirmed + bodies[len(lot) :]
+
+
+def _through_pipeline(nsq, bodies):
+    """A failure can end the block early; the pipeline has then taken only the first bodies."""
+    with nsq.pipeline() as pipe:
+        for body in bodies:
+            pipe.publish(TOPIC, body)
+
+
+CALLS = {
+    "publish": lambda nsq, bodies: nsq.publish(TOPIC, *bodies),
+    "publish_many": lambda nsq, bodies: nsq.publish_many(TOPIC, bodies),
+    "pipeline": _through_pipeline,
+}
+
+
+def main(role, job, client, ca_file, tally, sabotage):
+    logging.basicConfig(level=logging.ERROR)  # Anything on stderr fails the run.
+    if sabotage:
+        SABOTAGES[sabotage]()
+    stopwatch = Stopwatch(sys.stdout)
+    nsq = simplensq.Client(tls=ssl.create_default_context(cafile=ca_file), **client, **TIMERS)
+    {"publisher": publish, "consumer": consume}[role](nsq, Tally(tally), stopwatch, **job)
+    with stopwatch.time("close"):
+        nsq.close()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
