@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -160,17 +161,14 @@ class Client:
         Raises :class:`PublishError` if a pipeline had messages that could not be confirmed.
         """
         self._closed = True
-        feeds = list(self._feeds)
-        try:
+        with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
+            steps.callback(self._dialer.events.flush)
+            steps.callback(self._pool.close)
+            for feed in self._feeds:
+                feed.begin_close()  # All at once, so that they share one timeout.
+                steps.callback(feed.close)
             for pipeline in self._pipelines:
-                pipeline.flush()
-        finally:
-            for feed in feeds:
-                feed.begin_close()
-            for feed in feeds:
-                feed.close()
-            self._pool.close()
-            self._dialer.events.flush()
+                steps.callback(pipeline.flush)
 
     def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
         """Return once an nsqd has confirmed the message, or raise :class:`PublishError`.

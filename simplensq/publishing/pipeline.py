@@ -68,6 +68,10 @@ class Pipeline:
                 raise
             log.error("while leaving on %s: %s", kind.__name__, failure)
 
+    def __del__(self) -> None:
+        if (sender := vars(self).get("_sender")) and sender.cause:
+            log.error("a pipeline was dropped without a flush: %s", sender.take_error())
+
     @property
     def confirmed(self) -> int:
         """How many of this pipeline's messages nsqd has confirmed so far."""
