@@ -1,0 +1,111 @@
+"""Every file in examples/ is run as its docstring says."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support import drain, eventually, numbered, output_of, totals
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def start(name, *args, cluster=None, **variables):
+    if cluster:
+        variables["NSQLOOKUPD_HTTP_ADDRESSES"] = cluster.lookupds[0].http_address
+    return subprocess.Popen(
+        [sys.executable, "-W", "error", EXAMPLES / f"{name}.py", *map(str, args)],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+@pytest.fixture
+def cluster(make_cluster, backend):
+    if backend == "compose":
+        pytest.skip("the examples use fixed topic names, so they need servers of their own")
+    return make_cluster(nsqds=2)
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
+
+
+def test_demo():
+    output = output_of(start("demo"))
+    assert (output.count("holds 3 messages"), output.count("Received")) == (2, 6)
+
+
+def test_plain_loop(cluster):
+    output = output_of(start("plain_loop", cluster=cluster))
+    assert sorted(output.split()) == ["bonjour", "hello", "hola"]
+
+
+def test_cron_publisher(cluster, tmp_path):
+    assert output_of(start("cron_publisher", tmp_path, cluster=cluster)) == ""
+    (body,) = drain(cluster.client(), "disk_space", limit=1)
+    assert json.loads(body)["path"] == str(tmp_path)
+
+
+def test_discovery(cluster):
+    for name in ("orders.paid", "orders.eu.sent", "other"):
+        cluster.client().publish(name, b"x")
+    output = output_of(start("discovery", cluster.lookupds[0].http_address))
+    assert sorted(line.split()[0] for line in output.splitlines()) == [
+        "orders.eu.sent",
+        "orders.paid",
+    ]
+
+
+def test_tls_and_auth(make_cluster):
+    cluster = make_cluster(
+        tls=True, auth="s", nsqd_flags=["--tls-client-auth-policy=require-verify"]
+    )
+    files = cluster.ca_file, cluster.client_cert_file, cluster.client_key_file
+    process = start("tls_and_auth", *files, cluster=cluster, NSQ_AUTH_SECRET="s")
+    assert output_of(process) == "for your eyes only\n"
+
+
+def test_drain_to_sqlite(cluster, tmp_path):
+    cluster.client().publish_many("events", numbered(2500))
+    output_of(start("drain_to_sqlite", "events", tmp_path / "events.db", cluster=cluster))
+    with closing(sqlite3.connect(tmp_path / "events.db")) as database:
+        bodies = [body for (body,) in database.execute("SELECT body FROM messages")]
+    assert sorted(bodies) == sorted(numbered(2500))
+    assert totals(cluster, "events", "sqlite")["depth"] == 0
+
+
+def test_threaded_worker(cluster):
+    nsq = cluster.client()
+    nsq.publish_many("jobs", ['{"image": "cat.png"}'] * 20 + ["not json"])
+    worker = start("threaded_worker", cluster=cluster, MAX_ATTEMPTS="1")
+    try:
+        assert drain(nsq, "jobs.dead", limit=1) == [b"not json"]
+        eventually(lambda: not +totals(cluster, "jobs", "resizer"))
+    finally:
+        worker.send_signal(signal.SIGTERM)
+    _, log = worker.communicate(timeout=20)
+    assert (worker.returncode, log.count("resized cat.png")) == (0, 20)
+
+
+def test_two_services(cluster):
+    assert output_of(start("two_services", cluster=cluster)).splitlines() == [
+        "sold a teapot; 0 left",
+        "turned an order down: LookupError: no teapot left",
+    ]
+
+
+def test_test_shouting(tmp_path):
+    (tmp_path / "test_shouting.py").write_text((EXAMPLES / "test_shouting.py").read_text())
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "1 passed" in run.stdout
