@@ -1,0 +1,329 @@
+"""KeyboardInterrupt at random points, in a program that then goes on with the same client.
+
+Each scenario runs in a process of its own, so that a deadlock ends in a traceback and cannot
+leave the test run's own locks held.
+"""
+
+import faulthandler
+import inspect
+import itertools
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from simplensq import Client, PublishError
+from simplensq.admin import NsqdAdmin
+from tests.support import drain, eventually, numbered
+
+MAX_SIZE = 100
+TOPIC = "interrupted"
+
+
+class Interrupter:
+    """Runs actions, and interrupts most of them, in one of two ways.
+
+    A profile function raises after so many steps, a step being where CPython looks for signals:
+    the start of a Python function or the return of a C one. A timer's signal also reaches the
+    loops and the waits between those.
+    """
+
+    def __init__(self, dice):
+        self._dice = dice
+        self._extents = {}  # The steps and the seconds of each kind of action, when left alone.
+        self._armed = False
+        self._profiler = self._step  # CPython 3.11 can call one that it has just let go of.
+        self.struck = 0
+        signal.signal(signal.SIGALRM, self._strike)
+
+    def run(self, action, *args):
+        """Return whether `action` came to its end."""
+        faulthandler.dump_traceback_later(20, exit=True)
+        self._steps, self._strike_at, delay = 0, None, 0
+        extents = self._extents.setdefault(action.__name__, [])
+        if len(extents) > 1:
+            steps, seconds = self._dice.choice(extents)
+            if self._dice.random() < 0.75:
+                self._strike_at = self._dice.uniform(0, steps)
+            else:
+                delay = self._dice.uniform(1e-6, seconds)
+        began = time.monotonic()
+        try:
+            try:
+                self._armed = True
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                sys.setprofile(None if delay else self._profiler)
+                action(*args)
+            finally:
+                self._armed = False
+        except KeyboardInterrupt:
+            self.struck += 1
+            return False
+        finally:
+            sys.setprofile(None)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if len(extents) <= 1:
+            extents.append((self._steps, time.monotonic() - began))
+        return True
+
+    def _step(self, frame, event, _):
+        # An error from a profile function skips a resumed generator's `finally`; a signal does not.
+        is_start = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_start or event == "c_return":
+            self._steps += 1
+            if self._strike_at is not None and self._steps >= self._strike_at:
+                self._strike()
+
+    def _strike(self, *_):
+        if self._armed:
+            self._armed = False
+            raise KeyboardInterrupt
+
+
+class Publishing:
+    """nsqd rejects some of the bodies, so that a reply out of step gives itself away."""
+
+    def __init__(self, nsq, dice):
+        self._nsq, self._dice = nsq, dice
+        self._serial = itertools.count()
+        self._confirmed = set()
+
+    def bodies(self, count):
+        bodies = [b"%d" % next(self._serial) for _ in range(count)]
+        if self._dice.random() < 0.3:
+            bodies[self._dice.randrange(count)] += b"." * MAX_SIZE
+        return bodies
+
+    def settle(self, bodies, call, *args):
+        """Make a call that answers for `bodies`, and note which of them it confirmed."""
+        unconfirmed = set()
+        try:
+            call(*args)
+        except PublishError as error:
+            unconfirmed = {body for _, body in error.unconfirmed}
+        assert all(len(body) > MAX_SIZE for body in unconfirmed), f"{unconfirmed} were refused"
+        self._confirmed.update(set(bodies) - unconfirmed)
+
+    def publish(self):
+        [body] = self.bodies(1)
+        self.settle([body], self._nsq.publish, TOPIC, body)
+
+    def check(self):
+        rejected = [body for body in self._confirmed if len(body) > MAX_SIZE]
+        assert not rejected, f"{rejected} looked confirmed"
+        missing = self._confirmed.difference(drain(self._nsq, TOPIC))
+        assert not missing, f"{missing} were confirmed and not stored"
+
+
+class Consuming:
+    """Finishes most messages, leaves the rest unanswered, and remembers which was which."""
+
+    def __init__(self, nsq, admin, count):
+        self._nsq, self._admin = nsq, admin
+        self._published = numbered(count)
+        self._meant, self._finished = set(), set()
+        self._finishing = None
+        nsq.publish_many(TOPIC, self._published)
+
+    def by_id(self, messages):
+        for message in itertools.islice(messages, 5):
+            self._handle([message], self._nsq.finish, message.id)
+
+    def by_block(self, messages):
+        for message in itertools.islice(messages, 5):
+            self._handle([message], _leave_block, message)
+
+    def by_batch(self, messages):
+        for batch in itertools.islice(messages.batches(3), 2):
+            self._handle(batch, batch.finish)
+
+    def finish_again(self):
+        """After an interrupt in a finish, make it again, as a `finally` clause might."""
+        if self._finishing:
+            self._handle(*self._finishing)
+
+    def check_closed(self):
+        in_flight = self.channel().in_flight
+        assert not in_flight, f"{in_flight} were left in flight"
+
+    def check(self):
+        left = set(drain(self._nsq, TOPIC))
+        assert not left & self._finished, f"the finish of {left & self._finished} did not count"
+        gone = set(self._published) - left - self._meant
+        assert not gone, f"{gone} were finished, and not by the user"
+
+    def channel(self):
+        return self._admin.stats(TOPIC).topic(TOPIC).channel("c")
+
+    def _handle(self, messages, finish, *args):
+        bodies = {message.body for message in messages}
+        if self._finishing is None:
+            assert not bodies & self._finished, f"the finish of {bodies} did not count"
+            if int(messages[0].body) % 10 == 0 and messages[0].attempts == 1:
+                return
+        self._meant |= bodies
+        if finish is not _leave_block:  # An interrupted block has requeued its message.
+            self._finishing = (messages, finish, *args)
+        finish(*args)
+        self._finishing = None
+        self._finished |= bodies
+
+
+def _leave_block(message):
+    with message:
+        pass
+
+
+def publishing(nsq, admin, dice, interrupter):
+    books = Publishing(nsq, dice)
+
+    def publish_list():
+        bodies = books.bodies(5)
+        books.settle(bodies, nsq.publish_many, TOPIC, bodies)
+
+    def publish_iterator():
+        bodies, taken = books.bodies(5), []
+        books.settle(taken, nsq.publish_many, TOPIC, (taken.append(b) or b for b in bodies))
+
+    def pipeline():
+        bodies, taken = books.bodies(5), []
+
+        def block():
+            with nsq.pipeline() as pipe:
+                for body in bodies:
+                    taken.append(body)
+                    pipe.publish(TOPIC, body)
+
+        books.settle(taken, block)
+
+    for _ in range(80):
+        for action in (books.publish, publish_list, publish_iterator, pipeline):
+            interrupter.run(action)
+            books.publish()
+    books.check()
+    books.settle([], nsq.close)  # It reports the rejections in pipelines that were left early.
+
+
+def one_pipeline(nsq, admin, dice, interrupter):
+    """What an interrupted flush was waiting for, the next flush answers for."""
+    books, pipe, taken, refused = Publishing(nsq, dice), nsq.pipeline(), [], []
+
+    def publish_and_flush(bodies):
+        try:
+            for body in bodies:
+                pipe.publish(TOPIC, body)
+                taken.append(body)
+            pipe.flush()
+        except PublishError as error:
+            refused[:] += [error]  # With no call, so that no interrupt can come before it.
+
+    for _ in range(120):
+        interrupter.run(publish_and_flush, books.bodies(3))
+        publish_and_flush([])
+        unconfirmed = [pair for error in refused for pair in error.unconfirmed]
+        books.settle(set(taken) - {body for _, body in unconfirmed}, pipe.flush)
+        taken.clear()
+        refused.clear()
+    books.check()
+
+
+def one_subscription(nsq, admin, dice, interrupter):
+    books = Consuming(nsq, admin, 3000)
+    with nsq.subscribe(TOPIC, "c") as messages:
+        for _ in range(150):
+            for loop in (books.by_id, books.by_block, books.by_batch):
+                interrupter.run(loop, messages)
+                books.finish_again()
+    books.check_closed()
+    books.check()
+
+
+def subscribing_and_closing(nsq, admin, dice, interrupter):
+    books = Consuming(nsq, admin, 1000)
+    opened = []
+
+    def subscribe():
+        opened.append(nsq.subscribe(TOPIC, "c"))
+
+    for _ in range(40):
+        while not interrupter.run(subscribe):
+            pass
+        messages = opened.pop()
+        interrupter.run(books.by_id, messages)
+        books.finish_again()
+        if not interrupter.run(messages.close):
+            messages.close()
+        books.check_closed()
+        opened.clear()
+    eventually(lambda: not books.channel().clients)
+    books.check()
+
+
+def closing_the_client(nsq, admin, dice, interrupter):
+    """An interrupt may end the wait for a pipeline; the next close then reports its message."""
+    books, confirmed = Consuming(nsq, admin, 500), set()
+    address = f"127.0.0.1:{admin.info()['tcp_port']}"
+    for body in numbered(30):
+        client = nsq.for_node(address)
+        messages = client.subscribe(TOPIC, "c")
+        books.by_block(messages)
+        pipe = client.pipeline()
+        pipe.publish("other", body)
+        with suppress(PublishError):
+            if not interrupter.run(client.close):
+                client.close()
+            confirmed.add(body)
+        books.check_closed()
+    books.check()
+    assert confirmed <= set(drain(nsq, "other"))
+
+
+def _unless_interrupt(unraisable):
+    """Python drops an interrupt that lands in a finalizer. Any other error there is ours."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(unraisable)
+
+
+def play(scenario, tcp_address, http_address, seed, compression=""):
+    dice = random.Random(seed)
+    sys.unraisablehook = _unless_interrupt
+    interrupter = Interrupter(random.Random(seed))
+    # A client that is kept off the CPU must not take that for a fault and refuse good messages.
+    with Client(tcp_address, timeout=15, compression=compression or None) as nsq:
+        globals()[scenario](nsq, NsqdAdmin(http_address), dice, interrupter)
+    assert interrupter.struck >= 5, "hardly anything was interrupted"
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer signal")
+@pytest.mark.parametrize(
+    ("scenario", "compression"),
+    [
+        (publishing, ""),
+        (publishing, "deflate"),  # Its state must not get ahead of the socket.
+        (one_pipeline, ""),
+        (one_subscription, ""),
+        (subscribing_and_closing, ""),
+        (closing_the_client, ""),
+    ],
+)
+def test_the_client_stays_sound(make_cluster, scenario, compression):
+    [node] = make_cluster(lookupds=0, nsqd_flags=[f"--max-msg-size={MAX_SIZE}"]).nsqds
+    arguments = [scenario.__name__, node.tcp_address, node.http_address, "1", compression]
+    result = subprocess.run(
+        [sys.executable, "-m", __name__, *arguments],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    assert not result.stderr
+
+
+if __name__ == "__main__":
+    play(*sys.argv[1:])
