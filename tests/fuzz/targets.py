@@ -1,0 +1,160 @@
+"""Each target takes any bytes, and raises only if the client has misbehaved."""
+
+import socket
+from contextlib import closing, suppress
+from functools import partial
+from unittest import mock
+
+from simplensq import Client, NSQError
+from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
+from simplensq.consuming.answers import Desk, Ledger, Outbox, check_id
+from simplensq.consuming.link import Link, Target
+from simplensq.consuming.topics import Topics
+from simplensq.net import addresses
+from simplensq.net.connection import Connection
+from simplensq.wire import codecs, handshake, names
+from simplensq.wire.stream import Stream
+from simplensq.wire.tls import TLS
+from tests.embedded.peer import codec
+from tests.wire.ends import converse, parse, split, tls_contexts
+
+MAX_MESSAGE_SIZE = 1 << 16
+LAYERS = {"snappy": codecs.Snappy, "deflate": partial(codecs.Deflate, 6)}
+
+
+def _reads(data):
+    """The first byte says how many of the rest come in each read."""
+    return split(data[1:], [data[0] or len(data)]) if data else iter(())
+
+
+def _parse(codec_name, reads):
+    """Return the frames, or None if the stream is refused."""
+    stream = Stream(MAX_MESSAGE_SIZE)
+    if codec_name:
+        stream.upgrade(LAYERS[codec_name]())
+    with suppress(NSQError):
+        return parse(stream, reads)
+    return None
+
+
+def frames(data):
+    """The outcome is also the same whole or split, and with either codec or none."""
+    outcome = _parse(None, [data[1:]])
+    assert _parse(None, _reads(data)) == outcome
+    for name in LAYERS:
+        compress, _ = codec(name)
+        assert _parse(name, [compress(data[1:])]) == outcome
+
+
+def snappy(data):
+    _parse("snappy", _reads(data))
+
+
+def deflate(data):
+    _parse("deflate", _reads(data))
+
+
+def greeting(data):
+    """IDENTIFY, the upgrades, AUTH and SUB; with TLS wanted, and without."""
+    for tls in (None, TLS(tls_contexts()[0], "127.0.0.1")):
+        stream, reads = Stream(MAX_MESSAGE_SIZE), _reads(data)
+        with suppress(NSQError, EOFError):
+            terms = converse(handshake.greet(stream, {}, tls, lambda: b"secret"), reads)
+            assert min(terms) > 0
+            converse(handshake.subscribe(stream, "t", "c"), reads)
+
+
+def subscribed(data):
+    """Messages and error frames on a subscribed connection, whose user answers each message."""
+    address, ledger = addresses.tcp("127.0.0.1"), Ledger()
+    ours, theirs = socket.socketpair()
+    connection = Connection(address, ours, MAX_MESSAGE_SIZE)
+    outbox = Outbox(ledger, Desk(), str(address), "t", "c")
+    link = Link(Target(address, "t"), connection, outbox, heartbeat=30, now=0)
+    with theirs, closing(link), suppress(NSQError):
+        for now, piece in enumerate(_reads(data)):
+            theirs.sendall(piece)
+            for message in (message for lot, _ in link.read(now) for message in lot):
+                ledger.held[check_id(message.id)] = message
+                assert message.timestamp.tzinfo
+                (message.finish, message.requeue, message.touch)[message.attempts % 3]()
+            link.flight.collect(now, [])
+            link.flight.expire(now)
+        link.flight.release_all(0)
+        for line in b"".join(link.flight.output).splitlines():
+            verb, *arguments = line.split(b" ")
+            assert len(arguments) == {b"NOP": 0, b"FIN": 1, b"TOUCH": 1, b"REQ": 2}[verb]
+
+
+def http_body(data):
+    """Every decoder of nsqd's and nsqlookupd's answers. A node that one lists can be dialled."""
+    decoders = [answers.pong, answers.done, answers.info, answers.option, answers.stats]
+    for decode in [
+        *decoders,
+        partial(answers.check, 404),
+        partial(answers.name_list, key="topics"),
+    ]:
+        with suppress(NSQError):
+            decode(data)
+    with suppress(NSQError):
+        for producer in answers.producers(data)[0]:
+            assert addresses.tcp(producer.tcp_address).port == producer.tcp_port
+            assert all(map(names.is_valid, producer.topics))
+
+
+def http_response(data):
+    """A lookup, down to the status line and the headers. It gets a socket pair, not a dial."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, mock.patch("urllib3.util.connection.create_connection", return_value=ours):
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        with suppress(NSQError):
+            LookupdAdmin("127.0.0.1").lookup("t")
+
+
+def address(data):
+    """What is accepted prints in a form that means the same. Nothing is dialled."""
+    text = data.decode(errors="surrogateescape")
+    for parse_address in (addresses.tcp, partial(addresses.http, default_port=4161)):
+        try:
+            parsed = parse_address(text)
+        except ValueError:
+            continue
+        if isinstance(parsed, addresses.Address):
+            assert parse_address(str(parsed)) == parsed
+        elif parsed.startswith("http:"):  # For https, each would load the system's roots.
+            NsqdAdmin(text)
+    with suppress(ValueError):
+        Client(text, lookupd=text, address_map={text: text}).close()
+
+
+def pattern(data):
+    """Topics or patterns, a line each, and then a name to try them on."""
+    *given, name = data.decode(errors="surrogateescape").split("\n")
+    try:
+        topics = Topics(given)
+    except ValueError:
+        return
+    assert all(map(names.is_valid, topics.names))
+    durable = names.is_valid(name) and names.EPHEMERAL not in name
+    expected = durable and any(_fits(each.split("."), name) for each in topics.patterns)
+    assert topics.matches(name) == expected
+
+
+def _fits(parts, name):
+    first, *others = parts
+    if first == ">":
+        return bool(name)
+    head, dot, tail = name.partition(".")
+    if not (head if first == "*" else head == first):
+        return False
+    return bool(dot) and _fits(others, tail) if others else not dot
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        *(frames, snappy, deflate, greeting, subscribed),
+        *(http_body, http_response, address, pattern),
+    )
+}
