@@ -44,12 +44,12 @@ class Pump:
         self._inbox = inbox
         self._ledger = ledger
         self._desk = desk
+        self._turned_at = self._sweep_at = now = monotonic()
         self.mailbox = Mailbox()
         self.links = Links(self.mailbox, self._lose)
         self.roster = Roster(dialer, options, self.mailbox, self._join)
         self._appetite = Appetite(options, inbox)
         self._usher = Usher(options, inbox, self._appetite, self.roster, dialer.settings.timeout)
-        self._turned_at = self._sweep_at = now = monotonic()
         self._start: StartWatch | None = StartWatch(self.roster, dialer.settings.timeout, now)
         self.started: SimpleQueue[Exception | None] = SimpleQueue()
         self.closing = False

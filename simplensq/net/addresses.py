@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -34,6 +35,11 @@ def make(host: str, port: int) -> Address:
     if len(host) > 253 or not (_NAME.fullmatch(host) or _IPV6.fullmatch(host)):
         raise ValueError(f"{host[:80]!r} is not a host name or an IP address")
     host, percent, zone = host.partition("%")
+    if ":" in host:
+        try:
+            socket.inet_pton(socket.AF_INET6, host)
+        except OSError:
+            raise ValueError(f"{host[:80]!r} is not an IPv6 address") from None
     return Address(host.lower() + percent + zone, checks.integer("a port", port, most=65535))
 
 
@@ -58,6 +64,8 @@ def http(text: str, default_port: int) -> str:
         if not (match := _URL.fullmatch(text.strip())):
             raise ValueError("it must be an http(s) URL with no space, query or fragment")
         scheme, login, place, path = match.groups("")
+        if not login.isascii() or "[" in login or "]" in login:
+            raise ValueError("percent-encode its user name and password")
         address = _host_and_port(place, 443 if scheme.lower() == "https" else 80)
     except ValueError as error:
         raise _bad_address(text, error) from None

@@ -96,14 +96,17 @@ class Pipeline:
 
         A failure is raised once, and the pipeline can be used again afterwards.
         """
-        if self._running or self._sender.cause or any(list(self._buffers.values())):
+        # In the order that a message moves, so that none slips between two of the checks.
+        buffered = any(list(self._buffers.values()))
+        if buffered or self._sending.locked() or self._sender.cause:
             self._order(flush=True)
-        with self._lock:
-            failures, self._failures = self._failures, []
-        if failures:
-            for earlier in reversed(failures[:-1]):
-                failures[-1].unconfirmed[:0] = earlier.unconfirmed
-            raise failures[-1]
+        if failures := self._failures[:]:
+            last, count = failures[-1], len(failures)
+            unconfirmed = [pair for failure in failures for pair in failure.unconfirmed]
+            # No call from here on, so no interrupt.
+            last.unconfirmed = unconfirmed
+            self._failures = self._failures[count:]
+            raise last
 
     close = flush
 
