@@ -138,6 +138,8 @@ def plan(lanes: Collection[Lane], now: float, demand: Demand) -> float:
     def precedence(lane: Lane) -> float:
         if lane.slots and now < lane._turn_ends(busy):
             return -math.inf
+        if lane.credit and not lane.slots:  # Were it given its slot back, no other could have it.
+            return math.inf
         return max(lane._served_at, -1e9) + (0 if lane.wide else REST)
 
     queue = sorted(lanes, key=precedence)
@@ -150,9 +152,9 @@ def plan(lanes: Collection[Lane], now: float, demand: Demand) -> float:
         lane._set_slots(now, min(lane._grant, lane.credit + extra))
         if lane._settles_at < due:
             due = lane._settles_at
-        if lane.slots and (lane.wide or scarce):
-            due = min(due, lane._turn_ends(busy))
-    return max(due, now + DRY)
+        if lane.slots and (lane.wide or scarce) and now < (ends := lane._turn_ends(busy)) < due:
+            due = ends
+    return due
 
 
 def _deal(queue: Sequence[Lane], now: float, demand: Demand) -> bool:

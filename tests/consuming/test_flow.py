@@ -102,8 +102,8 @@ class World:
 
 class Machine(RuleBasedStateMachine):
     @initialize(
-        nodes=st.integers(1, 6),
-        ceiling=st.sampled_from([1, 2, 5, 60, 2500]),
+        nodes=st.sampled_from([1, 2, 3, 6, 12]),
+        ceiling=st.sampled_from([1, 2, 5, 10, 60, 2500]),
         max_rdy=st.sampled_from([1, 7, 2500]),
         round_trip=st.sampled_from([0.0002, 0.02]),
         skew=st.sampled_from([0.0, -3600.0, 0.0007]),
@@ -111,7 +111,7 @@ class Machine(RuleBasedStateMachine):
     def build(self, **shape):
         self.world, self.published = World(**shape), 0
 
-    @rule(node=st.integers(0, 5), count=st.sampled_from([1, 2, 17, 90]))
+    @rule(node=st.integers(0, 11), count=st.sampled_from([1, 2, 17, 90]))
     def publish(self, node, count):
         self.world.publish(self.world.nodes[node % len(self.world.nodes)], count)
         self.published += count
@@ -200,6 +200,20 @@ def test_one_slot_reaches_a_quiet_node_within_a_second_and_mostly_serves_the_bus
     world.run(0.8)
     assert not quiet.queue
     assert len(world.latencies) > 0.7 / 0.0002
+
+
+@pytest.mark.parametrize(("nodes", "ceiling"), [(3, 2), (20, 18), (20, 19), (50, 3)])
+def test_scarce_slots_reach_every_node(nodes, ceiling):
+    world = World(nodes=nodes, ceiling=ceiling)
+    for node in world.nodes:
+        world.run(0.0137)
+        world.publish(node, 1)
+    world.run(1)
+    for node in world.nodes[::-1]:
+        world.publish(node, 1)
+        world.run(0.003)
+    world.run(1)
+    assert len(world.latencies) == 2 * nodes
 
 
 def steady_depth(seconds_each):
