@@ -1,11 +1,11 @@
 """A synchronous NSQ client: messages in a plain ``for`` loop."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from simplensq.backoff import Backoff
-from simplensq.bus import Bus
 from simplensq.client import Client
-from simplensq.consuming.feed import NodeStats, Stats
 from simplensq.consuming.message import Batch, Message
-from simplensq.consuming.subscription import Subscription
 from simplensq.errors import (
     AuthError,
     ConnectError,
@@ -20,6 +20,25 @@ from simplensq.errors import (
 from simplensq.events import Event
 from simplensq.publishing.pipeline import Pipeline
 from simplensq.version import __version__
+
+# A program that publishes once and exits should not wait for these to load.
+if TYPE_CHECKING:
+    from simplensq.bus import Bus
+    from simplensq.consuming.feed import NodeStats, Stats
+    from simplensq.consuming.subscription import Subscription
+else:
+    _HOMES = {
+        "Bus": "bus",
+        "NodeStats": "consuming.feed",
+        "Stats": "consuming.feed",
+        "Subscription": "consuming.subscription",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
 
 __all__ = [
     "AuthError",

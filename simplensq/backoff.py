@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import random
+import os
 
 from simplensq import checks
 
 _GROWTH = 1.5
-_JITTER = random.SystemRandom()  # Not the program's generator, which it may have seeded.
+
+
+def chance() -> float:
+    """Return a number from 0 up to 1, without using a generator that the program may seed."""
+    return int.from_bytes(os.urandom(4), "big") / 2**32
 
 
 def jittered(seconds: float) -> float:
     """Shorten a wait by up to a quarter, so that many clients do not act in step."""
-    return seconds * _JITTER.uniform(0.75, 1.0)
+    return seconds * (1 - chance() / 4)
 
 
 class Backoff:

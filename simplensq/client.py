@@ -10,12 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from simplensq import checks, process
 from simplensq.backoff import Backoff
-from simplensq.consuming.answers import Desk, Ledger, check_id
-from simplensq.consuming.dedupe import Dedupe
-from simplensq.consuming.feed import Feed
+from simplensq.consuming.answers import Ledger, check_id
 from simplensq.consuming.message import Message, check_requeue
-from simplensq.consuming.options import Options
-from simplensq.consuming.subscription import Subscription
 from simplensq.errors import NSQError
 from simplensq.events import Event, Events
 from simplensq.net.dialer import Dialer
@@ -35,6 +31,9 @@ from simplensq.wire import commands
 
 if TYPE_CHECKING:
     import ssl
+
+    from simplensq.consuming.feed import Feed
+    from simplensq.consuming.subscription import Subscription
 
 _RECONNECT = Backoff()
 _MESSAGE_BACKOFF = Backoff(initial=0.2, maximum=10)
@@ -243,6 +242,11 @@ class Client:
         :param all_nodes: Join on every node that lookupd knows, creating the topic there, so
             that no first message waits for a lookup.
         """
+        # Imported here, so that a program that only publishes starts sooner.
+        from simplensq.consuming.feed import Feed
+        from simplensq.consuming.options import Options
+        from simplensq.consuming.subscription import Subscription
+
         options = Options(
             topic,
             channel,
@@ -262,18 +266,9 @@ class Client:
         if self._closed:
             raise NSQError("the client is closed")
 
-        desk = Desk()
-        desk.max_attempts = max_attempts
-        if isinstance(dead_letter, str):
-            desk.dead_letter = lambda message: self.publish(dead_letter, message.body)
-        else:
-            desk.dead_letter = dead_letter
-        repeats = Dedupe(None if dedupe is True else dedupe) if dedupe else None
-        desk.on_finish = repeats.finished if repeats else None
-
-        feed = Feed(self._dialer, options, self._ledger, desk)
+        feed = Feed(self._dialer, options, self._ledger, self.publish)
         self._feeds.add(feed)
-        subscription = Subscription(feed, self._held, repeats)
+        subscription = Subscription(feed)
         feed.open()
         return subscription
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from simplensq import process, threads
 from simplensq.errors import NSQError
-from simplensq.process import log
+from simplensq.logs import log
 
 Kind = Literal["connected", "disconnected", "reconnected", "error", "closed"]
 

@@ -1,17 +1,15 @@
-"""Living in someone else's process: its log, its forks and its exit."""
+"""Living in someone else's process: its forks and its exit."""
 
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import sys
 import weakref
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
-log = logging.getLogger("simplensq")
-log.addHandler(logging.NullHandler())
+from simplensq.logs import log
 
 
 class _Forkable(Protocol):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import re
 import ssl
 from collections.abc import Callable
@@ -13,12 +12,12 @@ from simplensq import checks
 from simplensq.admin import answers
 from simplensq.admin.records import Producer, Stats
 from simplensq.errors import NSQError, ServerError
+from simplensq.logs import log
 from simplensq.net import addresses
 from simplensq.net.http import Endpoint
 from simplensq.wire import names
 
 _T = TypeVar("_T")
-_log = logging.getLogger("simplensq")
 
 
 class _Admin:
@@ -187,7 +186,7 @@ def _checked(**named: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=256)
 def _warn_once(url: str, count: int, fault: str) -> None:
-    _log.warning(
+    log.warning(
         "nsqlookupd at %s lists %d node(s) that cannot be dialled (%s); "
         "see nsqd's --broadcast-address",
         url,

@@ -19,7 +19,7 @@ from simplensq.bus.responder import Responder, answer
 from simplensq.client import Client
 from simplensq.consuming.message import Message
 from simplensq.errors import NSQError
-from simplensq.process import log
+from simplensq.logs import log
 from simplensq.wire import names
 
 _LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.

@@ -12,7 +12,7 @@ from simplensq.bus.envelope import Malformed
 from simplensq.consuming.message import Message
 from simplensq.consuming.subscription import Subscription
 from simplensq.errors import NSQError
-from simplensq.process import log
+from simplensq.logs import log
 
 _RETRY = 1.0
 

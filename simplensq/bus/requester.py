@@ -18,7 +18,7 @@ from simplensq.bus.dispatcher import Dispatcher
 from simplensq.client import Client
 from simplensq.consuming.subscription import Subscription
 from simplensq.errors import NSQError, RequestTimeout
-from simplensq.process import log
+from simplensq.logs import log
 from simplensq.wire import names
 
 

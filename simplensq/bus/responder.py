@@ -12,7 +12,7 @@ from simplensq.bus import envelope
 from simplensq.client import Client
 from simplensq.consuming.message import Message
 from simplensq.errors import NSQError, PublishError, ServerError
-from simplensq.process import log
+from simplensq.logs import log
 from simplensq.wire import names
 
 Listener = Callable[[Any], object]

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from simplensq import process
 from simplensq.backoff import Backoff
-from simplensq.consuming.message import Message
-from simplensq.process import log
+from simplensq.consuming.message import Message, Parcel
+from simplensq.logs import log
 
 _ID = re.compile(r"[0-9A-Za-z]{16}@\S+:\d+/\S+/\S+")
 _LAPSED = 100_000  # How many lost messages are remembered, to tell a late answer from a repeat.
@@ -26,10 +26,15 @@ _REQUEUE_DELAY = Backoff(initial=1, maximum=600)
 class Desk:
     """What a subscription does with answers besides sending them, and how many it has had."""
 
-    def __init__(self) -> None:
-        self.max_attempts: int | None = None
-        self.dead_letter: Callable[[Message], object] | None = None
-        self.on_finish: Callable[[str], None] | None = None
+    def __init__(
+        self,
+        max_attempts: int | None = None,
+        dead_letter: Callable[[Message], object] | None = None,
+        on_finish: Callable[[str], None] | None = None,
+    ) -> None:
+        self.max_attempts = max_attempts
+        self.dead_letter = dead_letter
+        self.on_finish = on_finish
         self.finished = self.requeued = self.late = 0
 
     def note_late(self, message_id: str) -> None:
@@ -62,27 +67,35 @@ class Ledger:
         self.held.clear()
         self._lapsed.clear()
 
-    def claim(self, message: Message, finishing: bool) -> bool:
-        """Win the right to answer this very delivery, or note the answer as late."""
-        message_id = message[0]
-        try:
-            if self.held[message_id] is message:
-                del self.held[message_id]
-                return True
-        except KeyError:
-            pass
-        self._note_if_late(message_id, finishing)
+    def finish(self, messages: Iterable[Message]) -> None:
+        """Finish each of these very deliveries, unless it has had its answer."""
+        held = self.held
+        for message in messages:
+            message_id = message[0]
+            try:
+                if held[message_id] is message:
+                    del held[message_id]
+                    message._parcel.finish(message_id)
+                    continue
+            except KeyError:
+                pass
+            self._note_if_late(message_id, finishing=True)
+
+    def claim(self, message: Message) -> bool:
+        """Win the right to requeue this very delivery, or note the answer as late."""
+        if self.held.get(message.id) is message and self.held.pop(message.id, None) is not None:
+            return True
+        self._note_if_late(message.id, finishing=False)
         return False
 
     def miss(self, message_id: object, finishing: bool) -> None:
         """Deal with an answer to an id that is not held."""
         self._note_if_late(check_id(message_id), finishing)
 
-    def lapse(self, message: Message) -> None:
+    def lapse(self, message_id: str, parcel: Parcel) -> None:
         """Note that nsqd no longer waits for an answer to this delivery."""
-        message_id = message[0]
-        if self.held.get(message_id) is message:
-            self._lapsed[message_id] = message._parcel.outbox.desk
+        if (message := self.held.get(message_id)) and message._parcel is parcel:
+            self._lapsed[message_id] = parcel.outbox.desk
             if self.held.pop(message_id, None) is None:
                 self._lapsed.pop(message_id, None)
             if len(self._lapsed) > _LAPSED:

@@ -45,15 +45,15 @@ class Appetite:
     def room(self, now: float, in_flight: int) -> int:
         return max(min(self.allowance(now), self._options.max_in_flight - in_flight), 0)
 
-    def fetched(self, now: float, count: int, size: int) -> None:
-        self._typical_size = max(size / count, self._typical_size * 0.9, 1.0)
+    def fetched(self, now: float, size_each: float) -> None:
+        self._typical_size = max(size_each, self._typical_size * 0.9, 1.0)
         self.throttle.fetched(now)
 
     def demand(
         self, now: float, seats: Sequence[Seat], in_flight: int, round_trip: float
     ) -> Demand:
         inbox = self._inbox
-        spare = len(inbox.messages)
+        spare = inbox.count
         wants = in_hand = 0
         working = bool(spare) or not seats
         for seat in seats:

@@ -6,11 +6,10 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from operator import attrgetter
 
 from simplensq import process
 from simplensq.consuming.message import Message
-from simplensq.process import log
+from simplensq.logs import log
 
 MAX_KEYS = 100_000
 MAX_SIZE = 32 << 20
@@ -19,8 +18,8 @@ MAX_SIZE = 32 << 20
 class Dedupe:
     """Keeps whole keys, never digests: a false match would lose a message."""
 
-    def __init__(self, key: Callable[[Message], Hashable] | None) -> None:
-        self._key = key or attrgetter("id")
+    def __init__(self, key: Callable[[Message], Hashable]) -> None:
+        self._key = key
         self._yielded = _Recent()  # Message id to key.
         self._finished = _Recent()  # Key to itself.
         self.after_fork()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from simplensq import process, threads
 from simplensq.consuming.answers import Desk, Ledger
+from simplensq.consuming.dedupe import Dedupe
 from simplensq.consuming.inbox import Inbox
 from simplensq.consuming.options import Options
 from simplensq.consuming.pump import Pump
@@ -48,11 +50,25 @@ class Stats(NamedTuple):
 class Feed:
     """Outlives its pump across a fork: a child that goes on reading gets a pump of its own."""
 
-    def __init__(self, dialer: Dialer, options: Options, ledger: Ledger, desk: Desk) -> None:
+    def __init__(
+        self,
+        dialer: Dialer,
+        options: Options,
+        ledger: Ledger,
+        publish: Callable[[str, bytes], None],
+    ) -> None:
         self._dialer = dialer
         self._options = options
-        self._ledger = ledger
-        self._desk = desk
+        self.ledger = ledger
+        self.dedupe = Dedupe(options.dedupe_key) if options.dedupe_key else None
+        dead_letter = options.dead_letter
+        self._desk = Desk(
+            options.max_attempts,
+            (lambda m: publish(dead_letter, m.body))
+            if isinstance(dead_letter, str)
+            else dead_letter,
+            self.dedupe.finished if self.dedupe else None,
+        )
         self._pump: Pump | None = None
         self._starting = threading.RLock()
         self.inbox = Inbox(self._summon)
@@ -112,7 +128,8 @@ class Feed:
         if pump := self._pump:
             if collect:
                 pump.collect()
-            counts = {link.target: len(link.flight.messages) for link in pump.links.all}
+                self.inbox.recount()
+            counts = {link.target: len(link.flight.parcels) for link in pump.links.all}
             nodes = tuple(
                 NodeStats(str(t.address), t.topic, entry.state, counts.get(t, 0), entry.error)
                 for t, entry in pump.roster.entries.copy().items()
@@ -125,14 +142,14 @@ class Feed:
             desk.requeued,
             desk.late,
             in_flight,
-            len(inbox.messages),
+            inbox.count,
             nodes,
         )
 
     def _ensure_pump(self) -> Pump:
         with self._starting:
             if self._pump is None:
-                self._pump = Pump(self._dialer, self._options, self.inbox, self._ledger, self._desk)
+                self._pump = Pump(self._dialer, self._options, self.inbox, self.ledger, self._desk)
             self._pump.task.start()
             return self._pump
 

@@ -70,6 +70,7 @@ class Lane:
         self._asked_at: float | None = None
         self._settles_at = math.inf
         self._overdrawn = False
+        self._has_delivered = False
         self._grant = 0
 
     def arrived(self, now: float, count: int, lag: float) -> None:
@@ -78,6 +79,7 @@ class Lane:
             self._round_trip = now - self._asked_at
             self.patience = DRY + 1.5 * self._round_trip
         self._asked_at = None
+        self._has_delivered = True
         self._quiet_since = now
         self._overdrawn = count > self.credit
         self.slots = max(self.slots - count, 0)
@@ -160,13 +162,17 @@ def plan(lanes: Collection[Lane], now: float, demand: Demand) -> float:
 def _deal(queue: Sequence[Lane], now: float, demand: Demand) -> bool:
     """Give each lane a first slot, then share out the rest. Tell whether any lane went short."""
     room, wanted, scarce = demand.room, demand.wanted, False
-    wide = []
+    wide = [lane for lane in queue if lane.wide]
+    # Each lane found empty lets one more new one be tried, so a first sweep of many is quick.
+    scouts = len(queue) - len(wide)
     for lane in queue:
         lane._grant = 0
-        if lane.wide:
-            wide.append(lane)
-        if not lane._claims_slot(now, demand) or (lane.wide and wanted <= 0):
+        if not lane._claims_slot(now, demand):
             continue
+        if lane.wide and wanted <= 0:
+            if lane._has_delivered or scouts <= 0:
+                continue
+            scouts -= 1
         if room <= 0:
             scarce = True
             continue

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import NamedTuple
 
 from simplensq import threads
-from simplensq.consuming.message import Message
+from simplensq.consuming.answers import Outbox
+from simplensq.consuming.message import Message, Parcel
 
 
 class Seat:
@@ -37,34 +37,41 @@ class Seat:
         self.door.put(verdict)
 
 
-class _Lot(NamedTuple):
-    end: int  # The count of messages added, once this lot was.
-    size: int
+class Lot(NamedTuple):
+    parcel: Parcel
     use_by: float
+    """Later than this, its messages are not to be yielded."""
+    size_each: float
 
 
 class Inbox:
-    """A loop may ``messages.popleft()`` while ``open`` and before ``fresh_until``.
+    """A loop takes messages from ``next_lot()`` while the inbox is ``open``, or else ``wait``s.
 
-    Otherwise, or when there is none, it calls ``wait``. The rest is for the pump.
+    The rest is for the pump.
     """
 
     def __init__(self, summon: Callable[[], bool]) -> None:
         self._summon = summon
-        self.messages: deque[Message] = deque()
+        self.lots: tuple[Lot, ...] = ()
         self.seats: dict[Seat, None] = {}
         self.open = True
         self.paused = False
         self.stopped = False
-        self.fresh_until = math.inf
         self.quorum = 1
         """How many loops must be waiting for the subscription to count as idle."""
         self.skipped = 0
         """Messages taken that do not count towards the limit."""
         self.added = 0
-        self.size = 0
-        """The bytes in ``messages``, or a little more."""
-        self._lots: deque[_Lot] = deque()
+        self.count = 0
+        self.size = 0.0
+        """``count`` messages of ``size`` bytes were unread when the pump last looked."""
+
+    def next_lot(self) -> Lot | None:
+        if self.open:
+            for lot in self.lots:
+                if lot.parcel.unread and monotonic() < lot.use_by:
+                    return lot
+        return None
 
     def wait(self, seat: Seat, wants: int, deadline: float = math.inf) -> bool:
         """Wait for news. Return False if no message is coming."""
@@ -87,35 +94,29 @@ class Inbox:
 
     @property
     def taken(self) -> int:
-        return self.added - len(self.messages)
+        return self.added - self.count
 
-    def add(self, messages: list[Message], size: int, use_by: float) -> None:
-        self.fresh_until = min(self.fresh_until, use_by)
-        self.messages.extend(messages)
-        self.added += len(messages)
-        self.size += size
-        self._lots.append(_Lot(self.added, size, use_by))
+    def add(self, lot: Lot) -> None:
+        count = len(lot.parcel.unread)
+        self.added += count
+        self.count += count
+        self.size += count * lot.size_each
+        self.lots += (lot,)
 
-    def tidy(self) -> None:
+    def recount(self) -> None:
         """Catch up with what the loops have taken."""
-        lots, taken = self._lots, self.taken
-        while lots and lots[0].end <= taken:
-            self.size -= lots.popleft().size
-        self.fresh_until = lots[0].use_by if lots else math.inf
+        unread, self.count, self.size = [], 0, 0.0
+        for lot in self.lots:
+            if count := len(lot.parcel.unread):
+                unread.append(lot)
+                self.count += count
+                self.size += count * lot.size_each
+        self.lots = tuple(unread)
 
-    def take_back(self) -> list[Message]:
-        """Remove and return every message that no loop gets to first."""
-        messages = []
-        with suppress(IndexError):
-            while True:
-                messages.append(self.messages.pop())
-        self.added -= len(messages)
-        self._lots.clear()
-        self.size, self.fresh_until = 0, math.inf
-        return messages[::-1]
-
-    def keep_only(self, keep: Callable[[Message], bool]) -> None:
-        self.tidy()
-        use_by = self.fresh_until
-        if kept := list(filter(keep, self.take_back())):
-            self.add(kept, sum(len(body) for _, body in kept), use_by)
+    def take_back(self, origin: Outbox | None = None) -> list[tuple[Parcel, list[Message]]]:
+        """Remove the unread messages: all of them, or those from one connection."""
+        parcels = [lot.parcel for lot in self.lots if origin in (None, lot.parcel.outbox)]
+        taken = [(parcel, parcel.withdraw()) for parcel in parcels]
+        self.added -= sum(len(messages) for _, messages in taken)
+        self.recount()
+        return taken

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from simplensq.consuming.answers import Outbox
 from simplensq.consuming.flight import Flight
 from simplensq.consuming.flow import Lane
-from simplensq.consuming.message import Message
+from simplensq.consuming.message import Parcel
 from simplensq.errors import ProtocolError
 from simplensq.net.addresses import Address
 from simplensq.net.connection import Connection
 from simplensq.wire import commands, frames, refusals
 
-_READ_SIZE = 1 << 20
 _HARMLESS = (b"E_FIN_FAILED", b"E_REQ_FAILED", b"E_TOUCH_FAILED")
 
 
@@ -48,10 +47,10 @@ class Link:
         self._reply_due = math.inf
         self._sent_rdy = 0
 
-    def read(self, now: float) -> Iterator[tuple[list[Message], int]]:
-        """Read once; yield the messages that came, in lots, each with its size in bytes."""
+    def read(self, now: float, scratch: memoryview) -> Iterator[tuple[Parcel, float]]:
+        """Read once; yield the parcels that came, each with the mean size of its bodies."""
         try:
-            data = self.connection.receive(_READ_SIZE)
+            data = self.connection.receive_through(scratch)
         except BlockingIOError:
             return
         self.heard_at, self._reply_due = now, math.inf
@@ -61,7 +60,7 @@ class Link:
             if lot.ids:
                 created, _ = frames.read_stamp(lot.stamps[-1])
                 self.lane.arrived(now, len(lot.ids), lag=now - created / 1e9)
-                yield self.flight.admit(lot, now), sum(map(len, lot.bodies))
+                yield self.flight.admit(lot, now), lot.size / len(lot.ids)
 
     def say(self, command: bytes) -> None:
         self.flight.output.append(command)

@@ -13,10 +13,11 @@ from simplensq.consuming.answers import Outbox
 from simplensq.consuming.flow import Lane
 from simplensq.consuming.link import Link
 from simplensq.consuming.mailbox import Mailbox
-from simplensq.consuming.message import Message
+from simplensq.consuming.message import Parcel
 from simplensq.net.dialer import FAILURES
 from simplensq.wire import commands
 
+_READ_SIZE = 1 << 18
 _STRAGGLER_WAIT = 0.03
 
 
@@ -29,6 +30,7 @@ class Links:
         self._selector = selectors.DefaultSelector()
         self._selector.register(mailbox.socket, EVENT_READ)
         self._by_outbox: dict[Outbox, Link] = {}
+        self._scratch = memoryview(bytearray(_READ_SIZE))
         self._blocked: set[Link] = set()
         # Replaced whole, so that a link can be dropped in mid-iteration.
         self.all: list[Link] = []
@@ -41,13 +43,13 @@ class Links:
         self._by_outbox[link.flight.outbox] = link
         self._index()
 
-    def carrying(self, message: Message) -> Link | None:
-        return self._by_outbox.get(message._parcel.outbox)
+    def carrying(self, parcel: Parcel) -> Link | None:
+        return self._by_outbox.get(parcel.outbox)
 
     def count_in_flight(self) -> int:
         total = 0
         for link in self.all:
-            link.lane.in_flight = count = len(link.flight.messages)
+            link.lane.in_flight = count = len(link.flight.parcels)
             total += count
         return total
 
@@ -61,9 +63,9 @@ class Links:
                 readable.append(key.data)
         return readable
 
-    def read(self, link: Link, now: float) -> Iterator[tuple[list[Message], int]]:
+    def read(self, link: Link, now: float) -> Iterator[tuple[Parcel, float]]:
         try:
-            yield from link.read(now)
+            yield from link.read(now, self._scratch)
         except FAILURES as error:
             self._lose(link, error)
 

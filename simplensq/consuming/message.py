@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import deque
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from simplensq import checks
 from simplensq.wire import frames
@@ -16,19 +19,29 @@ if TYPE_CHECKING:
 
 
 class Parcel:
-    """What the messages of one read share, so that each costs little more than its pair."""
+    """The messages of one read, and what they share, so that each costs little but its pair."""
 
-    __slots__ = ("_ids", "_index", "_stamps", "expires_at", "finish", "outbox")
+    __slots__ = ("_ids", "_index", "_stamps", "finish", "outbox", "received_at", "unread")
 
     def __init__(
-        self, outbox: Outbox, ids: list[str], stamps: list[bytes], expires_at: float
+        self, outbox: Outbox, ids: list[str], stamps: list[bytes], bodies: list[bytes], now: float
     ) -> None:
         self.outbox = outbox
         self.finish = outbox.finish
-        self.expires_at = expires_at
+        self.received_at = now
+        self.unread = deque(map(Message, zip(ids, bodies, strict=True)))
+        """Whoever pops a message from here owns it, and sets its ``_parcel`` to yield it."""
         self._ids = ids
         self._stamps = stamps
         self._index: dict[str, bytes] | None = None
+
+    def withdraw(self, keep: int = 0) -> list[Message]:
+        """Remove the unread messages that no loop gets to first, but for the first ``keep``."""
+        messages = []
+        with suppress(IndexError):
+            while len(self.unread) > keep:
+                messages.append(self.unread.pop())
+        return messages[::-1]
 
     def stamp(self, message_id: str) -> tuple[int, int]:
         if self._index is None:
@@ -45,15 +58,10 @@ class Message(tuple[str, bytes]):
 
     _parcel: Parcel
 
-    @property
-    def id(self) -> str:
-        """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
-        return self[0]
-
-    @property
-    def body(self) -> bytes:
-        """The bytes that were published."""
-        return self[1]
+    id = cast(str, property(itemgetter(0)))
+    """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
+    body = cast(bytes, property(itemgetter(1)))
+    """The bytes that were published."""
 
     @property
     def attempts(self) -> int:
@@ -79,15 +87,13 @@ class Message(tuple[str, bytes]):
 
     def finish(self) -> None:
         """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
-        parcel = self._parcel
-        if parcel.outbox.ledger.claim(self, finishing=True):
-            parcel.finish(self[0])
+        self._parcel.outbox.ledger.finish((self,))
 
     def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
         check_requeue(delay, backoff)
         outbox = self._parcel.outbox
-        if outbox.ledger.claim(self, finishing=False):
+        if outbox.ledger.claim(self):
             outbox.requeue(self, delay, backoff)
 
     def touch(self) -> None:
@@ -108,7 +114,7 @@ class Message(tuple[str, bytes]):
             self.finish()
         elif issubclass(kind, Exception):
             self.requeue()
-        elif self._parcel.outbox.ledger.claim(self, finishing=False):
+        elif self._parcel.outbox.ledger.claim(self):
             self._parcel.outbox.release(self)  # Ctrl-C or an exit is not the message's fault.
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -126,8 +132,8 @@ class Batch(list[Message]):
 
     def finish(self) -> None:
         """Finish each message that has no answer yet."""
-        for message in self:
-            message.finish()
+        for outbox, messages in groupby(self, attrgetter("_parcel.outbox")):
+            outbox.ledger.finish(messages)
 
     def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
         """Requeue each message that has no answer yet. That counts as one failure."""
@@ -159,10 +165,3 @@ def check_requeue(delay: float | None, backoff: bool) -> None:
     if delay is not None:
         checks.seconds("delay", delay)
     checks.instance("backoff", backoff, bool, "True or False")
-
-
-def wrap(parcel: Parcel, pairs: Iterable[tuple[str, bytes]]) -> list[Message]:
-    messages = list(map(Message, pairs))
-    for message in messages:
-        message._parcel = parcel
-    return messages

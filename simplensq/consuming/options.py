@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 
 from simplensq import checks
 from simplensq.backoff import Backoff
@@ -46,7 +47,7 @@ class Options:
         self.backoff = backoff
         if not isinstance(dedupe, bool):
             checks.function("dedupe", dedupe)
-        self.dedupe = dedupe
+        self.dedupe_key = attrgetter("id") if dedupe is True else dedupe
 
         if (max_attempts is None) != (dead_letter is None):
             raise ValueError("give max_attempts and dead_letter together, so that nothing is lost")

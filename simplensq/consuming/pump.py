@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from queue import SimpleQueue
 from time import monotonic
 
 from simplensq.consuming import flow
 from simplensq.consuming.answers import Desk, Ledger, Outbox
 from simplensq.consuming.appetite import Appetite
-from simplensq.consuming.inbox import Inbox, Seat
+from simplensq.consuming.inbox import Inbox, Lot, Seat
 from simplensq.consuming.link import Link, Target
 from simplensq.consuming.links import Links
 from simplensq.consuming.mailbox import Mailbox
-from simplensq.consuming.message import Message
 from simplensq.consuming.options import Options
 from simplensq.consuming.roster import Roster
 from simplensq.consuming.usher import Usher
 from simplensq.consuming.watches import StartWatch
 from simplensq.errors import NSQError
+from simplensq.logs import log
 from simplensq.net.connection import Connection
 from simplensq.net.dialer import Dialer
-from simplensq.process import log
 from simplensq.threads import Task
 
 _ANSWER_TICK = 0.02  # Answering wakes nobody; while answers are due, the pump looks this often.
@@ -67,7 +65,7 @@ class Pump:
         if (successes or failures) and self._appetite.throttle.record(now, successes, failures):
             pause = self._appetite.throttle.resumes_at - now
             log.warning("messages keep failing, so fetching pauses for %.1f s", pause)
-            self._give_back(self._inbox.take_back())
+            self._give_back()
 
     def drop(self) -> None:
         """In a forked child: close the descriptors that no connection will."""
@@ -99,7 +97,6 @@ class Pump:
         """Do all that can be done; return when to come back if nothing happens before."""
         now, links, inbox = monotonic(), self.links, self._inbox
         self._distrust_after_freeze(now, readable)
-        inbox.tidy()
         self.collect()
         if readable:
             self._receive(readable, now)
@@ -108,8 +105,9 @@ class Pump:
             self._sweep(now, seats)
         if now >= self.roster.due:
             self.roster.tick(now)
-        if inbox.messages and (now >= inbox.fresh_until or not inbox.open):
-            self._give_back(inbox.take_back())
+        inbox.recount()
+        if inbox.lots and (now >= inbox.lots[0].use_by or not inbox.open):
+            self._give_back()
 
         in_flight = links.count_in_flight()
         demand = self._appetite.demand(now, seats, in_flight, links.round_trip)
@@ -130,17 +128,16 @@ class Pump:
         links, appetite = self.links, self._appetite
         use_by = now + min(_SHELF_LIFE, links.msg_timeout / 3)
         in_flight = links.count_in_flight()
+        self._inbox.recount()
         for link in readable:
-            for messages, size in links.read(link, now):
+            for parcel, size_each in links.read(link, now):
                 # RDY is only a request: timeouts, and slots moved between nodes, can overshoot.
-                room = appetite.room(now, in_flight)
-                if len(messages) > room:
-                    self._give_back(messages[room:])
-                    del messages[room:]
-                if messages:
-                    in_flight += len(messages)
-                    appetite.fetched(now, len(messages), size)
-                    self._inbox.add(messages, size, use_by)
+                if len(parcel.unread) > (room := appetite.room(now, in_flight)):
+                    link.flight.give_back(parcel, parcel.withdraw(keep=room))
+                if parcel.unread:
+                    in_flight += len(parcel.unread)
+                    appetite.fetched(now, size_each)
+                    self._inbox.add(Lot(parcel, use_by, size_each))
 
     def _distrust_after_freeze(self, now: float, readable: list[Link]) -> None:
         """After the process has been stopped, what waits in the sockets may have timed out."""
@@ -157,13 +154,13 @@ class Pump:
             link.flight.expire(now)
         if self._options.auto_touch:
             for message in (message for seat in seats for message in seat.work):
-                if link_ := self.links.carrying(message):
-                    link_.flight.keep_alive(message, now)
+                if carrier := self.links.carrying(message._parcel):
+                    carrier.flight.keep_alive(message, now)
 
-    def _give_back(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            if link := self.links.carrying(message):
-                link.flight.give_back(message)
+    def _give_back(self) -> None:
+        for parcel, messages in self._inbox.take_back():
+            if link := self.links.carrying(parcel):
+                link.flight.give_back(parcel, messages)
 
     def _watch_start(self, watch: StartWatch, now: float) -> float:
         if not (verdict := watch.verdict(now)):
@@ -180,7 +177,7 @@ class Pump:
         self.links.add(Link(target, connection, outbox, heartbeat, monotonic()))
 
     def _lose(self, link: Link, error: Exception) -> None:
-        self._inbox.keep_only(lambda message: self.links.carrying(message) is not None)
+        self._inbox.take_back(link.flight.outbox)
         address = link.target.address
         if not self.closing:
             self.roster.lost(link.target, error, monotonic())

@@ -9,7 +9,6 @@ from time import monotonic
 
 from simplensq import checks
 from simplensq.consuming import workers as worker_loops
-from simplensq.consuming.dedupe import Dedupe
 from simplensq.consuming.feed import Feed, Stats
 from simplensq.consuming.inbox import Seat
 from simplensq.consuming.message import Batch, Message
@@ -23,11 +22,11 @@ class Subscription:
     is dropped without :meth:`close`, it disconnects once its messages have been answered.
     """
 
-    def __init__(self, feed: Feed, held: dict[str, Message], dedupe: Dedupe | None) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._inbox = feed.inbox
-        self._held = held
-        self._dedupe = dedupe
+        self._held = feed.ledger.held
+        self._dedupe = feed.dedupe
         self._suspended: list[Iterator[Message]] = []  # The loops that next() has begun.
 
     def __iter__(self) -> Iterator[Message]:
@@ -105,17 +104,20 @@ class Subscription:
 
     def _messages(self) -> Generator[Message, None, None]:
         inbox, held, seat = self._inbox, self._held, Seat()
-        take = inbox.messages.popleft
         try:
             inbox.seats[seat] = None
             while True:
-                while inbox.open and monotonic() < inbox.fresh_until:
-                    try:
-                        message = take()
-                    except IndexError:
-                        break
-                    held[message[0]] = seat.message = message
-                    yield message
+                while lot := inbox.next_lot():
+                    parcel, use_by, _ = lot
+                    unread = parcel.unread
+                    while inbox.open and monotonic() < use_by:
+                        try:
+                            message = unread.popleft()
+                        except IndexError:
+                            break
+                        message._parcel = parcel
+                        held[message[0]] = seat.message = message
+                        yield message
                 seat.message = None
                 if not inbox.wait(seat, 1):
                     return
@@ -135,14 +137,15 @@ class Subscription:
 
     def _gather(self, seat: Seat, size: int, wait: float) -> list[Message]:
         inbox, held = self._inbox, self._held
-        take = inbox.messages.popleft
         seat.batch = batch = list[Message]()
         deadline = math.inf
         while True:
-            if inbox.open and monotonic() < inbox.fresh_until:
+            while len(batch) < size and (lot := inbox.next_lot()):
+                parcel, unread = lot.parcel, lot.parcel.unread
                 with suppress(IndexError):
-                    while len(batch) < size:
-                        message = take()
+                    for _ in range(min(size - len(batch), len(unread))):
+                        message = unread.popleft()
+                        message._parcel = parcel
                         held[message[0]] = message
                         if self._dedupe is None or self._is_new(message):
                             batch.append(message)

@@ -11,7 +11,7 @@ from simplensq.consuming.link import Link
 from simplensq.consuming.options import Options
 from simplensq.consuming.roster import Roster
 from simplensq.consuming.watches import IdleWatch
-from simplensq.process import log
+from simplensq.logs import log
 
 _STALL = 1.0
 
@@ -38,8 +38,8 @@ class Usher:
             return self._reset()
         if inbox.stopped or self._appetite.limit_reached():
             self._dismiss(waiting, False)
-        elif inbox.messages:
-            for seat in waiting[: len(inbox.messages)]:
+        elif inbox.count:
+            for seat in waiting[: inbox.count]:
                 seat.wake(True)
         elif self._roster.failure:
             self._dismiss(waiting, self._roster.failure)

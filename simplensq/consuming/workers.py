@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from simplensq import threads
 from simplensq.consuming.message import Message
-from simplensq.process import log
+from simplensq.logs import log
 
 Handler = Callable[[Message], object]
 

@@ -50,6 +50,12 @@ class Connection:
             return data
         raise EOFError
 
+    def receive_through(self, scratch: memoryview) -> bytes:
+        """Do the same for a large read, where ``recv`` would map fresh pages each time."""
+        if count := self.socket.recv_into(scratch):
+            return scratch[:count].tobytes()
+        raise EOFError
+
     def close(self) -> None:
         """Drop the descriptor and say nothing, which is also all that a forked child may do."""
         self.socket.close()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from simplensq import process, threads
 from simplensq.errors import PublishError
-from simplensq.process import log
+from simplensq.logs import log
 from simplensq.publishing.arguments import Body, check_body, check_delay, check_topic
 from simplensq.publishing.pool import Pool
 from simplensq.publishing.sender import Sender, unconfirmed_error

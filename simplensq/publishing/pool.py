@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from time import monotonic
 
 from simplensq import process
+from simplensq.backoff import chance
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, Dialer, combine, is_outage
@@ -40,7 +40,7 @@ class Pool:
         self._dialer = dialer
         self._events = dialer.events
         self.timeout = settings.timeout
-        self.max_batch_size = 1 << 18
+        self.max_batch_size = 1 << 17
         """Bytes in one MPUB. Lowered if a node refuses that many."""
         self._pick = _strategy(settings.strategy)
         self._nodes = Nodes(dialer)
@@ -168,6 +168,6 @@ def _strategy(name: str) -> Callable[[Sequence[Node]], Node]:
     if name == "failover":
         return itemgetter(0)
     if name == "random":
-        return random.SystemRandom().choice
+        return lambda nodes: nodes[int(chance() * len(nodes))]
     turns = itertools.count()
     return lambda nodes: nodes[next(turns) % len(nodes)]

@@ -19,6 +19,19 @@ MAX_BODY = 2**31 - 1
 _length = struct.Struct(">i").pack
 
 
+class _Lengths(dict[int, bytes]):
+    """Looking a length field up is twice as quick as packing it."""
+
+    def __missing__(self, length: int) -> bytes:
+        field = _length(length)
+        if length < 4096:
+            self[length] = field
+        return field
+
+
+_known_length = _Lengths().__getitem__
+
+
 def identify(fields: Mapping[str, object]) -> bytes:
     return _with_body(b"IDENTIFY\n", json.dumps(fields).encode())
 
@@ -38,11 +51,10 @@ def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
 
 def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
     # Slice assignment interleaves lengths and bodies with no Python code run per message.
-    parts = [b""] * (1 + 2 * len(bodies))
-    parts[1::2] = map(_length, map(len, bodies))
+    parts = [_length(len(bodies))] * (1 + 2 * len(bodies))
+    parts[1::2] = map(_known_length, map(len, bodies))
     parts[2::2] = bodies
-    parts[0] = b"MPUB %b\n%b%b" % (topic.encode(), _length(mpub_size(bodies)), _length(len(bodies)))
-    return b"".join(parts)
+    return _with_body(f"MPUB {topic}\n".encode(), b"".join(parts))
 
 
 def mpub_size(bodies: Sequence[bytes]) -> int:
@@ -54,9 +66,9 @@ def rdy(count: int) -> bytes:
     return b"RDY %d\n" % count
 
 
-def fin(message_ids: Sequence[str], suffix: str) -> bytes:
-    """Finish several messages. Each id is nsqd's own, followed by ``suffix``."""
-    return ("FIN " + "FIN ".join(message_ids)).replace(suffix, "\n").encode()
+def fin(message_ids: Sequence[str]) -> bytes:
+    """Finish several messages. Here and below, an id is cut to its first part, nsqd's own."""
+    return ("FIN %.16s\n" * len(message_ids) % tuple(message_ids)).encode()
 
 
 def req(message_id: str, delay: float) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ MAX_REPLY = 65_536
 """No response or error is nearly this long."""
 
 _HEADER = struct.Struct(">ii")  # Size, which counts the type; type.
-_MESSAGE_HEADER = struct.Struct(">ii10s16s")  # The same; stamp; id.
 _STAMP = struct.Struct(">qH")  # Nanoseconds since 1970; attempts.
-_MESSAGE_OVERHEAD = _MESSAGE_HEADER.size - 4
+_MESSAGE_OVERHEAD = 4 + _STAMP.size + 16
+_MAX_KNOWN_HEADERS = 4096
 
 
 class Reply(NamedTuple):
@@ -36,6 +37,8 @@ class Frames(NamedTuple):
     ids: list[bytes]
     stamps: list[bytes]
     bodies: list[bytes]
+    size: int
+    """The bytes that these frames took, or a little more."""
 
 
 def read_stamp(stamp: bytes) -> tuple[int, int]:
@@ -47,10 +50,11 @@ class Parser:
     """Holds bytes until they make whole frames. Of no more use once it has raised."""
 
     def __init__(self, max_message_size: int) -> None:
-        self._max_size = max_message_size + _MESSAGE_OVERHEAD
+        self._max_message_size = max_message_size
+        self._body_sizes: dict[bytes, int] = {}  # By message header, for those checked already.
         self._pieces: list[bytes] = []  # Joined once, when there is enough for a frame.
-        self.buffered = 0
         self._needed = _HEADER.size
+        self.buffered = 0
 
     def feed(self, data: bytes) -> None:
         if data:
@@ -72,54 +76,71 @@ class Parser:
         if kind == MESSAGE:
             raise ProtocolError("it sent a message that was not asked for")
         if end > len(data):
-            self._keep(data, needed=end)
+            self._needed = end
+            self.feed(data)
             return None
-        self._keep(data[end:])
+        self.feed(data[end:])
         return Reply(kind == ERROR, data[_HEADER.size : end])
 
     def frames(self) -> Frames:
         """Parse every whole frame."""
-        frames = Frames([], [], [], [])
+        frames = Frames([], [], [], [], self.buffered)
         if self.buffered < self._needed:
             return frames
-        data = self.take_rest()
-        start = 0
-        while (start := self._messages(data, start, frames)) + _HEADER.size <= len(data):
+        data, start = self.take_rest(), 0
+        while start + _HEADER.size <= len(data):
             kind, end = self._measure(data, start)
             if end > len(data):
-                self._keep(data[start:], needed=end - start)
+                self._needed = end - start
                 break
-            frames.replies.append(Reply(kind == ERROR, data[start + _HEADER.size : end]))
-            start = end
-        else:
-            self._keep(data[start:])
+            if kind == MESSAGE:
+                start = self._messages(data, start, frames)
+            else:
+                frames.replies.append(Reply(kind == ERROR, data[start + _HEADER.size : end]))
+                start = end
+        self.feed(data[start:])
         # Ids go back out in commands, where a space or a newline would be syntax.
         if frames.ids and not b"".join(frames.ids).isalnum():
             raise ProtocolError("it sent a message with a malformed id")
         return frames
 
     def _messages(self, data: bytes, start: int, frames: Frames) -> int:
-        """Collect a run of whole, valid messages; return where it ends. This is the hot loop."""
-        _, ids, stamps, bodies = frames
-        unpack, length, max_size = _MESSAGE_HEADER.unpack_from, len(data), self._max_size
-        while (body_start := start + 34) <= length:
-            size, kind, stamp, nsqd_id = unpack(data, start)
-            end = start + 4 + size
-            if kind != 2 or size > max_size or not body_start <= end <= length:
-                break
-            ids.append(nsqd_id)
-            stamps.append(stamp)
-            bodies.append(data[body_start:end])
-            start = end
-        return start
+        """Read the run of whole messages at ``start``; return where it ends.
+
+        This is the hot loop. Knowing a header by sight is twice as quick as unpacking it.
+        """
+        source = io.BytesIO(data)
+        source.seek(start)
+        read, known = source.read, self._body_sizes.get
+        _, ids, stamps, bodies, _ = frames
+        while (size := known(header := read(8)) or self._learn(header)) >= 0:
+            stamps.append(read(10))
+            ids.append(read(16))
+            bodies.append(read(last_size := size))
+        end = source.tell() - len(header)
+        if len(ids[-1]) + len(bodies[-1]) < 16 + last_size:  # The last one was cut short.
+            end -= _HEADER.size + len(stamps.pop()) + len(ids.pop()) + len(bodies.pop())
+        return end
+
+    def _learn(self, header: bytes) -> int:
+        """Return the size of the body that a message header announces; for any other, -1."""
+        if len(header) < _HEADER.size:
+            return -1
+        kind, end = self._measure(header, 0)
+        if kind != MESSAGE:
+            return -1
+        if len(self._body_sizes) >= _MAX_KNOWN_HEADERS:
+            self._body_sizes.clear()
+        self._body_sizes[header] = size = end - 4 - _MESSAGE_OVERHEAD
+        return size
 
     def _measure(self, data: bytes, start: int) -> tuple[int, int]:
         """Check the header at ``start``; return the frame's type and where it ends."""
         size, kind = _HEADER.unpack_from(data, start)
-        if kind == MESSAGE and size > self._max_size:
+        if kind == MESSAGE and size - _MESSAGE_OVERHEAD > self._max_message_size:
             raise ProtocolError(
                 f"it sent a message of {size - _MESSAGE_OVERHEAD} bytes, "
-                f"and max_message_size is {self._max_size - _MESSAGE_OVERHEAD}"
+                f"and max_message_size is {self._max_message_size}"
             )
         if (kind == MESSAGE and size >= _MESSAGE_OVERHEAD) or (
             kind in (RESPONSE, ERROR) and 4 <= size <= MAX_REPLY
@@ -134,7 +155,3 @@ class Parser:
             )
         sample = data[start : start + 16]
         raise ProtocolError(f"it sent {sample!r}, which is no NSQ frame; is this nsqd's TCP port?")
-
-    def _keep(self, data: bytes, needed: int = _HEADER.size) -> None:
-        self.feed(data)
-        self._needed = needed

@@ -74,10 +74,12 @@ def subscribed(data):
     with theirs, closing(link), suppress(NSQError):
         for now, piece in enumerate(_reads(data)):
             theirs.sendall(piece)
-            for message in (message for lot, _ in link.read(now) for message in lot):
-                ledger.held[check_id(message.id)] = message
-                assert message.timestamp.tzinfo
-                (message.finish, message.requeue, message.touch)[message.attempts % 3]()
+            for parcel, _ in link.read(now, memoryview(bytearray(len(piece) + 1))):
+                for message in parcel.withdraw():
+                    message._parcel = parcel
+                    ledger.held[check_id(message.id)] = message
+                    assert message.timestamp.tzinfo
+                    (message.finish, message.requeue, message.touch)[message.attempts % 3]()
             link.flight.collect(now, [])
             link.flight.expire(now)
         link.flight.release_all(0)

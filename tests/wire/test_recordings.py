@@ -104,10 +104,10 @@ def test_each_recorded_error_becomes_the_right_exception(name):
         ("consume_fin", commands.sub("t", "c")),
         ("consume_fin", commands.rdy(1)),
         ("consume_fin", commands.touch(ID + SUFFIX)),
-        ("consume_fin", commands.fin([ID + SUFFIX], SUFFIX)),
+        ("consume_fin", commands.fin([ID + SUFFIX])),
         ("consume_fin", commands.CLS),
         ("rdy_ceiling", commands.rdy(0)),
-        ("rdy_ceiling", commands.fin([f"18d6302551e6900{n}{SUFFIX}" for n in (2, 3)], SUFFIX)),
+        ("rdy_ceiling", commands.fin([f"18d6302551e6900{n}{SUFFIX}" for n in (2, 3)])),
         ("req", commands.req("18d6302677e69000" + SUFFIX, 0)),
         ("req", commands.req("18d6302677e69000" + SUFFIX, 99_999.999)),
         ("ack_not_in_flight", commands.PING),
@@ -129,7 +129,7 @@ def test_compressed_commands_decode_to_what_was_recorded(name):
         *(commands.pub("t", body) for body in bodies),
         commands.sub("t", "c"),
         commands.rdy(1),
-        *(commands.fin([message_id], SUFFIX) for message_id in ids),
+        *(commands.fin([message_id]) for message_id in ids),
         commands.CLS,
     ]
     (_, read_ours), (_, read_recorded) = codec(connection.codec), codec(connection.codec)
