@@ -36,6 +36,7 @@ _CODES = {
 _OPTIONS = {
     "pass auth_secret": "set NSQ_AUTH_SECRET or give --secret-file",
     "auth_secret ": "the secret ",
+    ", or pass tls=False": "",
     "or address_map": "or --address-map",
     "tls=ssl.create_default_context(cafile=...)": "--tls-ca",
     "to the SSLContext with load_cert_chain()": "with --tls-cert",

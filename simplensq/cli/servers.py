@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -64,9 +63,7 @@ class Servers:
         self._compression = args.compression
         self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
         if args.verbose:
-            log = logging.getLogger("simplensq")
-            log.addHandler(_Remarks())
-            log.setLevel(logging.INFO)
+            _show_log()
 
     def client(self, **options: Any) -> Client:
         options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
@@ -82,9 +79,16 @@ class Servers:
         )
 
 
-class _Remarks(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        terminal.say(record.getMessage())
+def _show_log() -> None:
+    import logging
+
+    class Remarks(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            terminal.say(record.getMessage())
+
+    log = logging.getLogger("simplensq")
+    log.addHandler(Remarks())
+    log.setLevel(logging.INFO)
 
 
 def _pair(text: str) -> tuple[str, str]:

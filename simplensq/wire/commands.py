@@ -46,7 +46,7 @@ def sub(topic: str, channel: str) -> bytes:
 
 def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
     line = f"DPUB {topic} {_milliseconds(delay)}\n" if delay else f"PUB {topic}\n"
-    return _with_body(line.encode(), body)
+    return b"".join((line.encode(), _known_length(len(body)), body))
 
 
 def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
@@ -80,7 +80,7 @@ def touch(message_id: str) -> bytes:
 
 
 def _with_body(line: bytes, body: bytes) -> bytes:
-    return line + _length(len(body)) + body
+    return b"".join((line, _length(len(body)), body))
 
 
 def _milliseconds(seconds: float) -> int:

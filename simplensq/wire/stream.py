@@ -18,11 +18,11 @@ class Stream:
 
     def __init__(self, max_message_size: int) -> None:
         self._parser = Parser(max_message_size)
-        self._layers: list[Layer] = []  # The one nearest to the socket comes first.
+        self._layers: list[Layer] = []  # The one nearest to the socket comes last.
 
     def upgrade(self, layer: Layer) -> None:
         """Put ``layer`` on top. Whatever was read past the last frame already belongs to it."""
-        self._layers.append(layer)
+        self._layers.insert(0, layer)
         self._buffer(layer.decode(self.take_rest()))
 
     def take_rest(self) -> bytes:
@@ -31,27 +31,30 @@ class Stream:
 
     def encode(self, commands: bytes) -> bytes:
         """Return what to write to the socket."""
-        for layer in self._layers[::-1]:
+        for layer in self._layers:
             commands = layer.encode(commands)
         return commands
 
     def frames(self, data: bytes) -> Iterator[Frames]:
         """Take bytes from the socket; yield the frames they complete, a bounded lot at a time."""
-        for piece in self._decode(data):
+        for piece in self._decode(data) if self._layers else (data,):
             self._parser.feed(piece)
             yield self._parser.frames()
 
     def reply(self, data: bytes = b"") -> Reply | None:
         """Take bytes from a socket on which no message is due; return one reply, if whole."""
-        if data == _OK_FRAME and not self._layers and not self._parser.buffered:
-            return _OK_REPLY  # Every plain publish ends this way.
+        if not self._parser.buffered:  # The two cases that every plain publish meets.
+            if not data:
+                return None
+            if data == _OK_FRAME and not self._layers:
+                return _OK_REPLY
         if data:
             self._buffer(self._decode(data))
         return self._parser.reply()
 
     def _decode(self, data: bytes) -> Iterable[bytes]:
         pieces: Iterable[bytes] = (data,)
-        for layer in self._layers:
+        for layer in reversed(self._layers):
             pieces = chain.from_iterable(map(layer.decode, pieces))
         return pieces
 
