@@ -29,8 +29,11 @@ def test_a_node_announces_its_topics_and_learns_their_channels(lab, nsqd_backend
     post(lookupd, "/channel/create?topic=t&channel=known")
     post(lookupd, "/channel/create?topic=t&channel=fleeting%23ephemeral")
     nsqd = lab.nsqd(lookupd=lookupd, backend=nsqd_backend)
-    post(nsqd, "/topic/create?topic=first")
-    eventually(lambda: nodes_with(lookupd, "first") == [nsqd.tcp_address])
+    # The real nsqd registers with a lookupd just before it starts to ask that one for channels.
+    # Only the announcement of a later topic shows that it has got that far.
+    for topic in ("first", "second"):
+        post(nsqd, f"/topic/create?topic={topic}")
+        eventually(lambda topic=topic: nodes_with(lookupd, topic) == [nsqd.tcp_address])
     post(nsqd, "/pub?topic=t", b"x")
     assert [each["channel_name"] for each in topic_stats(nsqd)["t"]["channels"]] == ["known"]
     post(nsqd, "/topic/delete?topic=first")

@@ -91,15 +91,15 @@ def waiting(name):
     return sum(step.get("wait_ms", 0) for step in RECORDINGS[name]["steps"])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_recording(backend):
+@pytest.mark.parametrize("server", BACKENDS)
+def test_every_recording(server):
     """They mostly wait, so they run side by side, the longest first."""
     names = sorted(RECORDINGS, key=waiting, reverse=True)
     with ThreadPoolExecutor(6) as pool:
         outcomes = {
-            name: pool.submit(replay, backend, RECORDINGS[name])
+            name: pool.submit(replay, server, RECORDINGS[name])
             for name in names
-            if backend == "embedded" or name not in SLOW_ON_REAL
+            if server == "embedded" or name not in SLOW_ON_REAL
         }
     assert outcomes
     assert {name: each.exception() for name, each in outcomes.items() if each.exception()} == {}
