@@ -18,6 +18,7 @@ from simplensq.bus.requester import Requester
 from simplensq.bus.responder import Responder, answer
 from simplensq.client import Client
 from simplensq.consuming.message import Message
+from simplensq.consuming.topics import Topics
 from simplensq.errors import NSQError
 from simplensq.logs import log
 from simplensq.wire import names
@@ -50,6 +51,7 @@ class Bus:
         self._lock = threading.RLock()  # Keeps registrations in step with dispatching.
         self._registrations: dict[int, Registration] = {}
         self._ending: process.Registry[Registration] = process.Registry()
+        self._answering = threading.local()  # The listener that this thread is running.
         self._sids = itertools.count(1)
         self._background: threads.Task | None = None
         self._closed = False
@@ -87,6 +89,9 @@ class Bus:
         """Get every value from now on, until ``limit`` of them or ``timeout`` seconds.
 
         If ``handler(value, subject)`` raises, that is logged and the value is not retried.
+
+        .. warning:: On a topic with no channel yet, this takes the values that were waiting
+            for one, and they are gone when it ends. A pattern does so on every topic it matches.
         """
         checks.function("handler", handler)
         left = math.inf if limit is None else checks.integer("limit", limit)
@@ -114,20 +119,30 @@ class Bus:
     def listen(self, subject: str, handler: Callable[[Any], object]) -> int:
         """Answer requests with ``handler(value)``. One listener gets each request."""
         checks.function("handler", handler)
-        handle = partial(self._responder.respond, handler)
+        topics = Topics([subject])
+
+        def listener(value: Any) -> object:
+            self._answering.listener = topics, handler
+            try:
+                return handler(value)
+            finally:
+                self._answering.listener = None
+
+        handle = partial(self._responder.respond, listener)
         return self._register(next(self._sids), subject, _LISTENERS, handle)
 
     def request(self, subject: str, value: object = None, *, timeout: float | None = None) -> Any:
         """Return a listener's answer, or raise :class:`RemoteError` or :class:`RequestTimeout`.
 
         It works from any thread, with or without dispatching. While a handler waits here, the
-        bus's listeners go on answering.
+        bus's listeners go on answering, on threads of their own.
         """
         subject = names.check("subject", subject)
         timeout = self._request_timeout if timeout is None else checks.timeout("timeout", timeout)
-        self._check_open()
-        in_handler = self._dispatcher.thread is threading.current_thread()
-        if in_handler and (listener := self._responder.busy.get(subject)):
+        if self._requester.closed:
+            raise NSQError("the bus is closed")
+        topics, listener = getattr(self._answering, "listener", None) or (None, None)
+        if topics and listener and (subject in topics.names or topics.matches(subject)):
             # A listener that asks itself would wait behind its own request.
             request = envelope.Request("", "", math.inf, envelope.load(envelope.dump(value)))
             return envelope.load_reply(answer(listener, request)).result()
@@ -142,22 +157,22 @@ class Bus:
             registration.cancel()
 
     def run(self) -> None:
-        """Dispatch on this thread until :meth:`stop`."""
+        """Dispatch on this thread until :meth:`stop`, or until the client is closed."""
         self._open()
         self._dispatch()
 
     def start(self) -> None:
         """Dispatch on a background thread until :meth:`stop`."""
-        if self._dispatcher.stopping:
-            self._join_background()
-            self._dispatcher.stopping = False
         self._open()
-        self._background = threads.spawn("bus", self._dispatch)
+        self._dispatcher.stopping = False
+        self._background = threads.spawn("bus", self._dispatch_in_background)
 
     def stop(self) -> None:
-        """End dispatching after the current handler. Safe in a signal handler."""
-        self._dispatcher.stopping = True
-        self._dispatcher.nudge()
+        """End dispatching after the current handler. Safe in a signal handler.
+
+        If it comes before :meth:`run`, as a signal may, that returns at once.
+        """
+        self._dispatcher.stop()
 
     def close(self) -> None:
         """Stop, wait for the current handler, and end every subscription."""
@@ -193,6 +208,8 @@ class Bus:
 
     def _open(self) -> None:
         self._check_open()
+        if self._dispatcher.stopping:
+            self._join_background()
         with self._lock:
             self._dispatcher.open()
             for registration in self._registrations.values():
@@ -208,6 +225,12 @@ class Bus:
                 self._dispatcher.shut()
             if self._closed:  # Perhaps by a handler, which could not wait for itself.
                 self._release()
+
+    def _dispatch_in_background(self) -> None:
+        try:
+            self._dispatch()
+        except BaseException:
+            log.exception("a handler has ended the bus's dispatching")
 
     def _join_background(self) -> None:
         if self._background:

@@ -61,13 +61,23 @@ class Registration:
             try:
                 for message in self._subscription:
                     if not self._dispatcher.submit(partial(self._run, message), self._is_listener):
-                        message.requeue(delay=0, backoff=False)
+                        self._step_back(message)
                 break
             except NSQError as error:
                 # The other handlers must go on, and this subscription is still dialling.
                 log.error("a bus subscription cannot be read: %s", error)
                 time.sleep(_RETRY)
+        if not self._cancelled:  # The client has been closed, so nothing more can come.
+            self._dispatcher.stop()
         self._subscription.close()
+
+    def _step_back(self, message: Message) -> None:
+        """Leave the message to another instance, and take no more while this one is busy."""
+        message.requeue(delay=0, backoff=False)
+        dispatcher = self._dispatcher
+        while dispatcher.is_open and not self._cancelled:
+            if dispatcher.submit(lambda: None, self._is_listener):
+                return
 
     def _run(self, message: Message) -> None:
         if self._cancelled:

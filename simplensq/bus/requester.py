@@ -41,8 +41,10 @@ class Requester:
         self._topic = f"_reply.{os.urandom(12).hex()}{names.EPHEMERAL}"
         self._serial = itertools.count()
         self._waits: dict[str, _Wait] = {}
-        self._connecting = threading.Lock()
-        self._replies: Subscription | None = None
+        self._lock = threading.RLock()
+        self._connecting: threads.Task | None = None
+        self._replies: Subscription | NSQError | None = None
+        self.closed = False
 
     def request(self, subject: str, value: object, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
@@ -50,7 +52,8 @@ class Requester:
             str(next(self._serial)), self._topic, time.time() + timeout, value
         )
         body = envelope.dump_request(request)
-        self._connect()
+        if not isinstance(self._replies, Subscription):
+            self._await_connection(timeout)
 
         door: SimpleQueue[None] = SimpleQueue()
         in_handler = self._dispatcher.thread is threading.current_thread()
@@ -59,7 +62,7 @@ class Requester:
             self._waits[request.id] = wait
             self._client.publish(subject, body)
             if in_handler:
-                self._dispatcher.serve_requests(lambda: wait.outcome is not None, deadline)
+                self._dispatcher.wait_in_handler(lambda: wait.outcome is not None, deadline)
             else:
                 with suppress(Empty):
                     threads.wait_for(door, deadline)
@@ -76,16 +79,35 @@ class Requester:
         return wait.outcome.result()
 
     def close(self) -> None:
-        if replies := self._replies:
+        self.closed = True
+        if isinstance(replies := self._replies, Subscription):
             replies.close()
 
+    def _await_connection(self, timeout: float) -> None:
+        """Wait for the one attempt to subscribe that all callers share."""
+        with self._lock:
+            is_over = self._connecting is None or not self._connecting.is_alive()
+            if is_over and not isinstance(self._replies, Subscription):
+                self._replies, self._connecting = None, threads.Task("bus connect", self._connect)
+            connecting = self._connecting
+        if connecting:
+            connecting.start()
+            connecting.join(timeout)
+        if isinstance(outcome := self._replies, NSQError):
+            raise outcome
+        if outcome is None:
+            raise RequestTimeout(f"no nsqd could be reached for replies within {timeout:g} s")
+
     def _connect(self) -> None:
-        if self._replies is None:
-            with self._connecting:
-                if self._replies is None:
-                    channel = f"requester{names.EPHEMERAL}"
-                    self._replies = self._client.subscribe(self._topic, channel, all_nodes=True)
-                    threads.spawn("bus replies", self._read, self._replies)
+        try:
+            channel = f"requester{names.EPHEMERAL}"
+            self._replies = self._client.subscribe(self._topic, channel, all_nodes=True)
+        except NSQError as error:
+            self._replies = error
+        else:
+            threads.spawn("bus replies", self._read, self._replies)
+            if self.closed:
+                self.close()
 
     def _read(self, replies: Subscription) -> None:
         reason = NSQError("the bus or its client was closed before the reply came")

@@ -35,8 +35,6 @@ class Responder:
         process.reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self.busy: dict[str, Listener] = {}
-        """The listeners that are in the middle of a request, by subject."""
         self._lock = threading.Lock()  # Guards the two fields below.
         self._unswept: dict[tuple[str, str], float] = {}  # When to sweep each node and topic.
         self._timer: threads.Timer | None = None
@@ -46,11 +44,7 @@ class Responder:
         if time.time() >= request.expires:
             log.warning("the request %s has expired, or a clock is wrong: not run", message.id)
             return
-        try:
-            self.busy[message.topic] = listener
-            body = answer(listener, request)
-        finally:
-            self.busy.pop(message.topic, None)
+        body = answer(listener, request)
         if time.time() < request.expires:
             self._reply(message.nsqd, request, body)
             self._sweep_later(message.nsqd, request)

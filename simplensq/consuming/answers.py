@@ -84,6 +84,8 @@ class Ledger:
     def claim(self, message: Message) -> bool:
         """Win the right to requeue this very delivery, or note the answer as late."""
         if self.held.get(message.id) is message and self.held.pop(message.id, None) is not None:
+            # Or a finish that repeats this answer would pass for an earlier delivery's late one.
+            self._lapsed.pop(message.id, None)
             return True
         self._note_if_late(message.id, finishing=False)
         return False

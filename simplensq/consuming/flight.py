@@ -35,12 +35,14 @@ class Flight:
         parcel = Parcel(self.outbox, ids, frames.stamps, frames.bodies, now)
         expected = len(self.parcels) + len(ids)
         self.parcels.update(zip(ids, repeat(parcel)))
-        if len(self.parcels) < expected:  # nsqd has timed some out, and sent them again.
+        if repeats := expected - len(self.parcels):  # nsqd has timed them out and sent them again.
             ledger = self.outbox.ledger
             for message_id in ids:
                 self._touched_at.pop(message_id, None)
                 if (earlier := ledger.held.get(message_id)) is not None:
                     ledger.lapse(message_id, earlier._parcel)
+                    repeats -= 1
+            parcel.is_stale = repeats > 0
         return parcel
 
     def collect(self, now: float, failures: list[str]) -> int:

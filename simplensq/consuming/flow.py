@@ -15,7 +15,8 @@ millisecond, which also flushes the tail of a burst. A steady trickle needs no R
 
 Lowering RDY is never acknowledged, so a slot taken from one lane still counts as that lane's
 *credit* for a short while before another lane may have it. When there are fewer slots than
-lanes, they go round: wide lanes first, but each narrow one at least every half second.
+lanes, they go round: wide lanes first, but each narrow one twice a second, or as often as
+leaves half of the time to the wide ones.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ class Lane:
         self._asked_at: float | None = None
         self._settles_at = math.inf
         self._overdrawn = False
-        self._has_delivered = False
+        self.has_delivered = False
         self._grant = 0
 
     def arrived(self, now: float, count: int, lag: float) -> None:
@@ -79,7 +80,7 @@ class Lane:
             self._round_trip = now - self._asked_at
             self.patience = DRY + 1.5 * self._round_trip
         self._asked_at = None
-        self._has_delivered = True
+        self.has_delivered = True
         self._quiet_since = now
         self._overdrawn = count > self.credit
         self.slots = max(self.slots - count, 0)
@@ -132,17 +133,20 @@ def plan(lanes: Collection[Lane], now: float, demand: Demand) -> float:
     """Set the ``rdy`` of every lane; return when to plan again if nothing happens before."""
     busy = False
     unpromised = demand.room
+    sweep = 0.0  # How long one slot takes to visit every narrow lane.
     for lane in lanes:
         lane._review(now)
         busy |= lane.wide
         unpromised -= lane.credit
+        sweep += 0 if lane.wide else 2 * lane.patience + PROBE + SETTLE
+    rest = max(REST, 2 * sweep / max(demand.room, 1))
 
     def precedence(lane: Lane) -> float:
         if lane.slots and now < lane._turn_ends(busy):
             return -math.inf
         if lane.credit and not lane.slots:  # Were it given its slot back, no other could have it.
             return math.inf
-        return max(lane._served_at, -1e9) + (0 if lane.wide else REST)
+        return max(lane._served_at, -1e9) + (0 if lane.wide else rest)
 
     queue = sorted(lanes, key=precedence)
     scarce = _deal(queue, now, demand)
@@ -170,7 +174,7 @@ def _deal(queue: Sequence[Lane], now: float, demand: Demand) -> bool:
         if not lane._claims_slot(now, demand):
             continue
         if lane.wide and wanted <= 0:
-            if lane._has_delivered or scouts <= 0:
+            if lane.has_delivered or scouts <= 0:
                 continue
             scouts -= 1
         if room <= 0:

@@ -23,7 +23,7 @@ class Seat:
         self.batch: Sequence[Message] = ()
         self.wants = 0
         """How many messages it is waiting for."""
-        self.door: SimpleQueue[bool | Exception] = SimpleQueue()
+        self.door: SimpleQueue[bool | Exception | None] = SimpleQueue()
 
     @property
     def work(self) -> Sequence[Message]:
@@ -31,8 +31,8 @@ class Seat:
         message = self.message
         return self.batch if message is None else (message,)
 
-    def wake(self, verdict: bool | Exception) -> None:
-        """Tell a waiting loop to look again (True), to end (False), or to raise."""
+    def wake(self, verdict: bool | Exception | None) -> None:
+        """Tell a loop to look again (True), hand over its part batch (None), end, or raise."""
         self.wants = 0
         self.door.put(verdict)
 
@@ -84,7 +84,8 @@ class Inbox:
             seat.wants = 0
         if isinstance(verdict, Exception):
             raise verdict
-        return verdict
+        # A loop may have handed its batch over by itself, just as it was told to.
+        return not seat.batch if verdict is None else verdict
 
     def gate(self) -> None:
         """Bring ``open`` in line with ``paused`` and ``stopped``, whichever thread set them."""

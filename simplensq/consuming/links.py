@@ -93,12 +93,12 @@ class Links:
 
         1. Send RDY 0, the answers, a requeue for everything else, and CLS.
         2. Requeue what arrives until nsqd confirms. A busy nsqd can send one more message
-           even after that, so wait a moment longer if any was asked for.
+           even after that, so if any was asked for, wait longer the slower it has been.
         3. Half-close, and read to the end. Closing with data unread would reset the
            connection and throw away what nsqd has not yet read.
         """
-        now = monotonic()
-        busy = any(lane.credit and lane.wide for lane in self.lanes)
+        now = began = monotonic()
+        busy = any(lane.credit and (lane.wide or lane.has_delivered) for lane in self.lanes)
         for link in self.all:
             link.lane.rdy = 0
             link.flight.release_all(now)
@@ -108,7 +108,7 @@ class Links:
             self.write(now)
             for link in self.all:
                 if link.close_confirmed and not link.unwritten:
-                    pause = _STRAGGLER_WAIT if busy else 0
+                    pause = min(_STRAGGLER_WAIT + 2 * (now - began), 0.5) if busy else 0
                     if now >= ready_at.setdefault(link, now + pause):
                         ready_at[link] = math.inf
                         link.end_output()

@@ -6,8 +6,7 @@ from collections import deque
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter, itemgetter
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from simplensq import checks
 from simplensq.wire import frames
@@ -17,11 +16,22 @@ if TYPE_CHECKING:
 
     from simplensq.consuming.answers import Outbox
 
+_Self = TypeVar("_Self")
+
 
 class Parcel:
     """The messages of one read, and what they share, so that each costs little but its pair."""
 
-    __slots__ = ("_ids", "_index", "_stamps", "finish", "outbox", "received_at", "unread")
+    __slots__ = (
+        "_ids",
+        "_index",
+        "_stamps",
+        "finish",
+        "is_stale",
+        "outbox",
+        "received_at",
+        "unread",
+    )
 
     def __init__(
         self, outbox: Outbox, ids: list[str], stamps: list[bytes], bodies: list[bytes], now: float
@@ -29,6 +39,8 @@ class Parcel:
         self.outbox = outbox
         self.finish = outbox.finish
         self.received_at = now
+        self.is_stale = False
+        """It repeats messages that timed out unread, so the network has been stalled."""
         self.unread = deque(map(Message, zip(ids, bodies, strict=True)))
         """Whoever pops a message from here owns it, and sets its ``_parcel`` to yield it."""
         self._ids = ids
@@ -49,7 +61,31 @@ class Parcel:
         return frames.read_stamp(self._index[message_id])
 
 
-class Message(tuple[str, bytes]):
+class _Answerable:
+    __slots__ = ()
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+    def requeue(self) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.finish()
+        elif issubclass(kind, Exception):
+            self.requeue()
+        else:
+            self._release()  # Ctrl-C or an exit is not the message's fault.
+
+
+class Message(_Answerable, tuple[str, bytes]):
     """One delivery of a message: the pair ``(message_id, body)``, with more to tell.
 
     ``with message:`` finishes it, or requeues it and lets the exception through.
@@ -101,33 +137,21 @@ class Message(tuple[str, bytes]):
         if self._is_held():
             self._parcel.outbox.touch(self)
 
-    def __enter__(self) -> Message:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.finish()
-        elif issubclass(kind, Exception):
-            self.requeue()
-        elif self._parcel.outbox.ledger.claim(self):
-            self._parcel.outbox.release(self)  # Ctrl-C or an exit is not the message's fault.
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
 
     def __repr__(self) -> str:
         return f"<Message {self[0]}, {len(self[1])} bytes>"
 
+    def _release(self) -> None:
+        if self._parcel.outbox.ledger.claim(self):
+            self._parcel.outbox.release(self)
+
     def _is_held(self) -> bool:
         return self._parcel.outbox.ledger.held.get(self[0]) is self
 
 
-class Batch(list[Message]):
+class Batch(_Answerable, list[Message]):
     """A list of messages to answer together. ``with batch:`` acts as it does on a message."""
 
     def finish(self) -> None:
@@ -143,22 +167,9 @@ class Batch(list[Message]):
             message.requeue(delay=delay, backoff=counts)
             backoff = backoff and not counts
 
-    def __enter__(self) -> Batch:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.finish()
-        elif issubclass(kind, Exception):
-            self.requeue()
-        else:
-            for message in self:
-                message.__exit__(kind, error, traceback)
+    def _release(self) -> None:
+        for message in self:
+            message._release()
 
 
 def check_requeue(delay: float | None, backoff: bool) -> None:

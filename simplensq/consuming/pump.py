@@ -96,7 +96,10 @@ class Pump:
     def _turn(self, readable: list[Link]) -> float:
         """Do all that can be done; return when to come back if nothing happens before."""
         now, links, inbox = monotonic(), self.links, self._inbox
-        self._distrust_after_freeze(now, readable)
+        was_stopped = now - self._turned_at > links.msg_timeout / 2
+        if was_stopped or (readable and now < self._appetite.fasts_until):
+            self._fast(now)
+        self._turned_at = now
         self.collect()
         if readable:
             self._receive(readable, now)
@@ -131,6 +134,8 @@ class Pump:
         self._inbox.recount()
         for link in readable:
             for parcel, size_each in links.read(link, now):
+                if parcel.is_stale:
+                    self._fast(now)
                 # RDY is only a request: timeouts, and slots moved between nodes, can overshoot.
                 if len(parcel.unread) > (room := appetite.room(now, in_flight)):
                     link.flight.give_back(parcel, parcel.withdraw(keep=room))
@@ -139,13 +144,10 @@ class Pump:
                     appetite.fetched(now, size_each)
                     self._inbox.add(Lot(parcel, use_by, size_each))
 
-    def _distrust_after_freeze(self, now: float, readable: list[Link]) -> None:
-        """After the process has been stopped, what waits in the sockets may have timed out."""
-        appetite = self._appetite
-        was_frozen = now - self._turned_at > self.links.msg_timeout / 2
-        if was_frozen or (readable and now < appetite.fasts_until):
-            appetite.fasts_until = now + 0.05 + 2 * self.links.round_trip
-        self._turned_at = now
+    def _fast(self, now: float) -> None:
+        """Give back all that is here or on its way: after a standstill, it may have timed out."""
+        self._appetite.fasts_until = now + 0.05 + 2 * self.links.round_trip
+        self._give_back()
 
     def _sweep(self, now: float, seats: list[Seat]) -> None:
         self._sweep_at = now + _SWEEP_TICK

@@ -37,7 +37,7 @@ class Entry:
         self.error: NSQError | None = None
         self.failures = 0
         self.retry_at = -math.inf
-        self.connected_at = -math.inf
+        self.connected_at = self.failed_at = -math.inf
         self.trusted_from = -math.inf
         """Lookups made earlier may list a topic that has been deleted since."""
 
@@ -106,9 +106,13 @@ class Roster:
         self._failed(entry, error, now)
 
     def hurry(self, now: float) -> None:
-        """Look up now, and soon again."""
+        """Look up, and dial what is waiting, now."""
+        self.due = now
         if self._settings.lookupds:
-            self._poll_at = self._disturbed_at = self.due = now
+            self._poll_at = self._disturbed_at = now
+        for entry in self.entries.values():
+            if entry.state == "waiting":
+                entry.retry_at = now
 
     def close(self) -> None:
         self._closed = True
@@ -116,9 +120,12 @@ class Roster:
             entry.state = "closed"
 
     def is_settled(self, since: float) -> bool:
-        """Tell whether every lookupd has had its say, and every new node its first dial."""
+        """Tell whether every lookupd, and every node not connected, has been tried ``since``."""
         known = all(answer.targets <= self.entries.keys() for answer in self.discovery.answers())
-        pending = any(e.state != "connected" and e.error is None for e in self.entries.values())
+        pending = any(
+            entry.state in ("connecting", "waiting") and entry.failed_at < since
+            for entry in self.entries.values()
+        )
         return known and not pending and self.discovery.settled(since)
 
     def is_reachable(self) -> bool:
@@ -185,7 +192,7 @@ class Roster:
 
     def _failed(self, entry: Entry, error: NSQError, now: float) -> None:
         backoff = self._settings.reconnect
-        entry.error = error
+        entry.error, entry.failed_at = error, now
         entry.failures += 1
         if backoff.exhausted(entry.failures):
             entry.state, entry.retry_at = "given up", math.inf

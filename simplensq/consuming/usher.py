@@ -44,12 +44,14 @@ class Usher:
         elif self._roster.failure:
             self._dismiss(waiting, self._roster.failure)
         elif not self._appetite.allowance(now):
-            self._dismiss([seat for seat in waiting if seat.batch], False)
+            self._dismiss([seat for seat in waiting if seat.batch], None)
             self._reset()
             return max(self._appetite.throttle.resumes_at, now + 0.02)
         elif links and not any(link.lane.credit for link in links):
             return self._attend_stall(now, waiting, links)
-        elif self._idle and sum(not seat.batch for seat in waiting) >= inbox.quorum:
+        elif self._idle and sum(not seat.batch for seat in waiting) >= min(
+            inbox.quorum, len(seats)
+        ):
             self._stalled_at = None
             if not (verdict := self._idle.verdict(now, links)):
                 return self._idle.due
@@ -61,7 +63,7 @@ class Usher:
         stalled_at = self._stalled_at or now
         self._reset()
         self._stalled_at = stalled_at
-        self._dismiss([seat for seat in waiting if seat.batch], False)
+        self._dismiss([seat for seat in waiting if seat.batch], None)
         if now < stalled_at + _STALL:
             return now + 0.001  # Other threads may be answering, and each answer frees a slot.
         if not self._has_warned:
@@ -74,10 +76,10 @@ class Usher:
             )
         return math.inf
 
-    def _dismiss(self, seats: Sequence[Seat], verdict: bool | Exception) -> None:
+    def _dismiss(self, seats: Sequence[Seat], verdict: bool | Exception | None) -> None:
         for seat in seats:
             # A part batch is handed over first; its loop hears the verdict when it comes back.
-            seat.wake(False if seat.batch else verdict)
+            seat.wake(None if seat.batch else verdict)
 
     def _reset(self) -> float:
         self._stalled_at = None

@@ -38,8 +38,8 @@ class StartWatch:
 class IdleWatch:
     """Decides when ``idle_timeout`` has run out. Silence alone does not show an empty queue.
 
-    Once the loop has waited that long, every lookupd is asked again, every node is offered a
-    slot again, and then each must show that it is alive.
+    Once the loop has waited that long, every lookupd is asked again, every lost node is dialled
+    again, every other is offered a slot again, and then each must show that it is alive.
     """
 
     def __init__(self, roster: Roster, idle_timeout: float, timeout: float) -> None:

@@ -16,13 +16,12 @@ def work(messages: Iterable[Message], handler: Handler) -> None:
     for message in messages:
         try:
             handler(message)
-        except BaseException as error:
-            is_failure = isinstance(error, Exception)
-            if is_failure:
-                log.exception("the handler failed on %s, attempt %d", message.id, message.attempts)
-            message.__exit__(type(error), error, None)
-            if not is_failure:
-                raise
+        except Exception:
+            log.exception("the handler failed on %s, attempt %d", message.id, message.attempts)
+            message.requeue()
+        except BaseException:
+            message._release()
+            raise
         else:
             message.finish()
 

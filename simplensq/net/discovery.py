@@ -82,8 +82,13 @@ class Discovery(Generic[_T]):
         return any(source.busy_until >= now for source in self._sources)
 
     def settled(self, since: float) -> bool:
-        """Tell whether every lookupd has answered or failed a question asked from ``since`` on."""
-        return all(source.latest[0] >= since for source in self._sources)
+        """Tell whether every lookupd has answered or failed a question asked from ``since`` on.
+
+        One that failed last time is not waited for, once another has answered.
+        """
+        waiting = [source.latest[1] for source in self._sources if source.latest[0] < since]
+        all_sick = all(isinstance(outcome, NSQError) for outcome in waiting)
+        return not waiting or (all_sick and bool(self.answers(since)))
 
     def _ask(self, source: _Source[_T], asked_at: float) -> None:
         outcome: _T | NSQError

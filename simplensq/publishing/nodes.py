@@ -15,6 +15,8 @@ from simplensq.net.dialer import Dialer
 from simplensq.net.discovery import Discovery, reachable
 from simplensq.publishing.line import Line
 
+_LOOKUP_WAIT = 0.25  # After this, known nodes are tried again while the lookup goes on.
+
 
 class Node:
     def __init__(self, address: Address) -> None:
@@ -25,6 +27,7 @@ class Node:
         """Why it is left out, if it is."""
         self.was_lost = False
         self.failures = 0
+        """Since it last confirmed a message."""
         self.rests_until = -math.inf
         self.probe_at = math.inf
 
@@ -66,18 +69,21 @@ class Nodes:
             self.leave_out(node, error)
             raise
         self._events.emit("reconnected" if node.was_lost else "connected", node.address)
-        node.was_lost, node.error, node.failures = False, None, 0
+        node.was_lost, node.error = False, None
         node.rests_until, node.probe_at = -math.inf, math.inf
         self.review()
         return line
 
-    def leave_out(self, node: Node, error: NSQError) -> None:
+    def leave_out(self, node: Node, error: NSQError, hung: bool = False) -> None:
+        backoff = self._settings.reconnect
         node.close_idle()
         node.error = error
         # With no healthy node, every caller dials. That must not lengthen the backoff.
         if (now := monotonic()) >= node.rests_until:
+            # One that passes its probe and hangs on a message again would stall call after call.
+            relapsed = hung and node.failures > 0
             node.failures += 1
-            node.rests_until = now + self._settings.reconnect.delay(node.failures)
+            node.rests_until = now + (backoff.maximum if relapsed else backoff.delay(node.failures))
         node.probe_at = node.rests_until
         self.review()
 
@@ -104,18 +110,18 @@ class Nodes:
             self.review()
 
     def discover(self, deadline: float) -> list[NSQError]:
-        """Ask lookupd now, if nodes come from there, and wait for a healthy one or the last word.
+        """Ask lookupd now, if nodes come from there, and wait a little for a healthy one.
 
-        Return the errors of the lookupds that failed.
+        If every lookupd has had its say, return the errors of those that failed.
         """
         if self._settings.nsqds:
             return []
-        started = monotonic()
         discovery = self._look_up()
+        deadline = min(deadline, monotonic() + _LOOKUP_WAIT)
         while not self.healthy and discovery.is_busy() and monotonic() < deadline:
-            time.sleep(min(0.02, max(0.001, (monotonic() - started) / 10)))
+            time.sleep(0.001)
         self.review()
-        return discovery.errors()
+        return [] if discovery.is_busy() else discovery.errors()
 
     def close(self) -> None:
         self.closed = True

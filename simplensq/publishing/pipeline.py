@@ -32,7 +32,8 @@ class _Order(NamedTuple):
 class Pipeline:
     """Publishes in batches, and waits for confirmation only when asked to.
 
-    Made by :meth:`Client.pipeline`. Threads may share it.
+    Made by :meth:`Client.pipeline`. Threads may share it; a failure is then raised in whichever
+    of them calls next.
     """
 
     def __init__(self, pool: Pool) -> None:

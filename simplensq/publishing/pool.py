@@ -111,6 +111,7 @@ class Pool:
         """Take back a line on which no reply is due."""
         nodes = self._nodes
         if node := nodes.all.get(line.address):
+            node.failures = 0
             node.idle.append(line)
         if node is None or nodes.closed:
             line.close()
@@ -133,7 +134,7 @@ class Pool:
             node.close_idle()  # It may have restarted since: a new line will tell.
         else:
             call.failed[node.address] = error
-            self._nodes.leave_out(node, error)
+            self._nodes.leave_out(node, error, hung=isinstance(cause, TimeoutError))
 
     def _fallbacks(self, call: Call) -> list[Node]:
         """Return the best nodes not yet tried in this round, after a pause if it is a new one."""

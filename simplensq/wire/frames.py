@@ -147,7 +147,10 @@ class Parser:
         ):
             return kind, start + 4 + size
         if data.startswith(b"HTTP/", start):
-            raise ProtocolError("this looks like nsqd's HTTP port; use its TCP port, usually 4150")
+            raise ProtocolError(
+                "this looks like nsqd's HTTP port; use its TCP port, usually 4150 "
+                "(or, if it is nsqlookupd, give it as lookupd)"
+            )
         if data.startswith(b"E_", start + 4):
             raise ProtocolError(
                 "this looks like nsqlookupd's TCP port; "

@@ -55,7 +55,7 @@ def greet(
 
     if offer.get("auth_required"):
         if (key := secret()) is None:
-            raise AuthError("it requires a secret; pass auth_secret or set NSQ_AUTH_SECRET")
+            raise AuthError("it requires a secret; pass auth_secret")
         yield from _authenticate(stream, key)
 
     return Terms(

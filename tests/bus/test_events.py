@@ -4,7 +4,7 @@ import time
 import pytest
 
 from simplensq import Bus, Client, NSQError
-from tests.support import channels, consumers, drain, eventually, totals
+from tests.support import channels, consumers, drain, eventually, in_background, totals
 
 
 def collector():
@@ -142,6 +142,16 @@ def test_a_handler_may_close_the_bus(cluster, make_bus, topic):
     eventually(lambda: not consumers(cluster, topic, "default"))
     assert channels(cluster, topic, "default")
     assert not +totals(cluster, topic, "default")
+
+
+def test_run_follows_start_and_ends_with_the_client(cluster, make_bus, topic):
+    nsq = cluster.client()
+    bus = make_bus(nsq)
+    bus.process(topic, lambda value, subject: nsq.close())
+    bus.stop()
+    running = in_background(bus.run)
+    make_bus().publish(topic, 1)
+    assert running.result(10) is None
 
 
 def circular():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from simplensq import RemoteError, RequestTimeout
-from tests.support import direct, eventually, totals
+from tests.support import direct, eventually, in_background, totals
 
 
 def reply_topics(cluster, name="_reply."):
@@ -160,3 +160,83 @@ def test_requests_go_on_through_a_restart(cluster, make_bus, topic):
         step()
         answers += [bus.request(topic, -number) for number in range(10)]
     assert answers == list(range(10)) * 4
+
+
+def test_overlapping_chains_of_requests_do_not_wait_for_each_other(make_bus, topic):
+    shop, other = make_bus(), make_bus()
+    pricing = threading.Event()
+    make_bus().listen(f"{topic}.rate", lambda value: pricing.set() or time.sleep(0.3) or 1)
+    shop.listen(f"{topic}.price", lambda value: shop.request(f"{topic}.rate"))
+    shop.listen(f"{topic}.checkout", lambda value: shop.request(f"{topic}.tax") + 10)
+    other.listen(f"{topic}.tax", lambda value: other.request(f"{topic}.price"))
+    bus = make_bus()
+    price = in_background(bus.request, f"{topic}.price")
+    assert pricing.wait(10)
+    assert (bus.request(f"{topic}.checkout"), price.result(10)) == (11, 1)
+
+
+def test_a_handler_may_hold_a_lock_across_a_request(make_bus, topic):
+    lock, waiting, bus = threading.Lock(), threading.Event(), make_bus()
+
+    def job(value, subject):
+        with lock:
+            waiting.set()
+            with pytest.raises(RequestTimeout):
+                bus.request(f"{topic}.nobody", timeout=0.3)
+
+    def status(value):
+        with lock:
+            return "fine"
+
+    bus.process(topic, job)
+    bus.listen(f"{topic}.status", status)
+    bus.publish(topic, 1)
+    assert waiting.wait(10)
+    assert make_bus().request(f"{topic}.status") == "fine"
+
+
+def test_a_pattern_listener_may_ask_another_of_its_subjects(cluster, make_bus, topic):
+    for node in cluster.nsqds:
+        node.admin.create_topic(f"{topic}.outer")
+    bus = make_bus()
+    bus.listen(f"{topic}.*", lambda n: n or bus.request(f"{topic}.inner", 5))
+    assert make_bus().request(f"{topic}.outer", 0) == 5
+
+
+def test_a_busy_instance_leaves_requests_to_an_idle_one(cluster, make_bus, topic):
+    started, release, busy = threading.Event(), threading.Event(), make_bus()
+    busy.listen(topic, lambda value: "busy")
+    busy.process(f"{topic}.jobs", lambda value, subject: (started.set(), release.wait(30)))
+    busy.publish(f"{topic}.jobs", 1)
+    assert started.wait(10)
+    answer = in_background(make_bus().request, topic)
+    eventually(lambda: totals(cluster, topic, "_listeners")["in_flight"])
+    make_bus().listen(topic, lambda value: "idle")
+    try:
+        assert answer.result(20) == "idle"
+    finally:
+        release.set()
+
+
+def test_a_handler_may_still_ask_while_the_bus_closes(make_bus, topic):
+    started, answers, bus = threading.Event(), [], make_bus()
+    make_bus().listen(f"{topic}.abs", abs)
+
+    def job(value, subject):
+        started.set()
+        time.sleep(0.2)
+        answers.append(bus.request(f"{topic}.abs", value))
+
+    bus.process(topic, job)
+    bus.publish(topic, -1)
+    assert started.wait(10)
+    bus.close()
+    assert answers == [1]
+
+
+def test_the_timeout_covers_connecting(cluster, make_bus, topic):
+    bus = make_bus(direct(cluster, 0, timeout=60))
+    cluster.nsqds[0].freeze()
+    for request in [in_background(lambda: bus.request(topic, timeout=0.2)) for _ in range(4)]:
+        assert isinstance(request.exception(5), RequestTimeout)
+    cluster.nsqds[0].thaw()

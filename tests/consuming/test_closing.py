@@ -1,5 +1,6 @@
 """However a program leaves the loop, every finish counts and the rest is free at once."""
 
+import gc
 import itertools
 import signal
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 
 from simplensq import Client
-from tests.support import direct, eventually, numbered, output_of, python, totals
+from tests.support import consumers, direct, eventually, numbered, output_of, python, totals
 from tests.support.stubs import FakeNsqd, frame, message
 
 PROGRAM = """
@@ -57,6 +58,19 @@ def test_a_loop_that_is_left_gives_its_prefetch_back(make_cluster, topic):
     for message_id, _ in itertools.islice(messages, 500):
         nsq.finish(message_id)
     assert eventually(lambda: totals(cluster, topic)["depth"] == 2500, timeout=3)
+
+
+def test_a_dropped_subscription_leaves_once_its_message_is_answered(make_cluster, topic):
+    cluster = make_cluster()
+    nsq = direct(cluster)
+    nsq.publish(topic, b"x")
+    gc.disable()
+    try:
+        next(nsq.subscribe(topic, "c")).finish()
+        eventually(lambda: not consumers(cluster, topic))
+    finally:
+        gc.enable()
+    assert_left_cleanly(cluster, topic, 0)
 
 
 def test_closing_a_busy_subscription_loses_no_answer(make_cluster, topic):

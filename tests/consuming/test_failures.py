@@ -148,3 +148,13 @@ def test_dedupe_knows_the_redelivery_after_a_late_finish(cluster, topic):
         nsq.finish(message_id)
         assert list(messages) == []
     assert +totals(cluster, topic) == {"timeout_count": 1}
+
+
+def test_dedupe_does_not_take_a_repeated_answer_for_a_late_finish(cluster, topic):
+    nsq = direct(cluster, msg_timeout=1)
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c", dedupe=True, idle_timeout=10) as messages:
+        next(messages)
+        with next(messages) as after_timeout:
+            after_timeout.requeue(delay=0)
+        assert (next(messages).attempts, messages.stats.late) == (3, 0)

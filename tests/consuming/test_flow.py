@@ -138,7 +138,7 @@ class Machine(RuleBasedStateMachine):
         if world := getattr(self, "world", None):
             world.depth, world.hungry, world.holding = world.ceiling, True, False
             world.finish_all()
-            world.run(2 + 0.1 * self.published)
+            world.run(4 + 0.1 * self.published)
             assert len(world.latencies) == self.published
             promised = sum(node.lane.credit for node in world.nodes)
             assert promised == min(world.ceiling, len(world.nodes))
@@ -200,6 +200,14 @@ def test_one_slot_reaches_a_quiet_node_within_a_second_and_mostly_serves_the_bus
     world.run(0.8)
     assert not quiet.queue
     assert len(world.latencies) > 0.7 / 0.0002
+
+
+@pytest.mark.parametrize(("nodes", "round_trip"), [(50, 0.0002), (8, 0.02)])
+def test_many_quiet_nodes_leave_time_for_a_busy_one(nodes, round_trip):
+    world = World(nodes=nodes, ceiling=1, round_trip=round_trip)
+    world.publish(world.nodes[0], 20_000)
+    world.run(4)
+    assert len(world.latencies) > 0.3 * 4 / round_trip
 
 
 @pytest.mark.parametrize(("nodes", "ceiling"), [(3, 2), (20, 18), (20, 19), (50, 3)])

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from simplensq import ConnectError
+from simplensq import Backoff, ConnectError
 from tests.support import (
     consumers,
     direct,
@@ -183,6 +183,17 @@ def test_a_cluster_with_no_nsqd_does_not_look_like_an_empty_queue(make_cluster, 
         pytest.skip("the backend runs nodes beyond this cluster's")
     with pytest.raises(ConnectError, match="lists no nsqd"):
         drain(cluster.client(), topic)
+
+
+def test_idleness_tries_a_lost_node_again_first(make_cluster, topic):
+    cluster = make_cluster(nsqds=2)
+    node = cluster.nsqds[1]
+    node.stop()
+    nsq = direct(cluster, reconnect=Backoff(initial=600, maximum=600))
+    with nsq.subscribe(topic, "c", idle_timeout=0.1) as messages:
+        node.start()
+        direct(cluster, 1).publish(topic, b"x")
+        assert [body for _, body in messages] == [b"x"]
 
 
 def test_subscribing_fails_when_nothing_can_be_reached(make_cluster, topic):

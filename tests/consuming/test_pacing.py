@@ -6,6 +6,7 @@ import signal
 import time
 from collections import Counter
 
+from simplensq import Client
 from tests.support import (
     consumers,
     direct,
@@ -18,6 +19,8 @@ from tests.support import (
     totals,
 )
 from tests.support.relay import Relay
+from tests.support.stubs import FakeNsqd
+from tests.support.stubs import message as message_frame
 
 
 def test_a_slow_body_keeps_its_connections_and_its_message(make_cluster, topic):
@@ -173,7 +176,16 @@ def test_a_process_that_was_stopped_yields_no_expired_message(make_cluster, topi
     try:
         process.stdout.readline()
         eventually(lambda: totals(cluster, topic)["timeout_count"])
-        cluster.nsqds[0].admin.empty_channel(topic, "c")  # So that all it could yield is stale.
+        cluster.nsqds[0].admin.pause_channel(topic, "c")  # So that all it could yield is stale.
     finally:
         os.kill(process.pid, signal.SIGCONT)
     assert output_of(process) == "0\n"
+
+
+def test_copies_that_timed_out_in_a_stalled_network_are_not_yielded():
+    sendings = [message_frame(1, b"x", 4), b"".join(message_frame(1, b"x", n) for n in (1, 2, 3))]
+    with FakeNsqd(
+        RDY=lambda line: sendings.pop() if line == b"RDY 1" and sendings else b""
+    ) as server:
+        with Client(server.address) as nsq:
+            assert next(nsq.subscribe("t", "c")).attempts == 4

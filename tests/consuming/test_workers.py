@@ -171,3 +171,26 @@ def test_nothing_is_lost_when_a_node_restarts_midway(cluster, topic, style):
         messages.stop()
         loop.result(10)
     assert set(drain(nsq, topic)) <= seen
+
+
+def test_batches_that_end_by_time_and_by_ceiling_at_once_do_not_end_the_loop(cluster, topic):
+    nsq = direct(cluster, 0)
+    nsq.publish_many(topic, numbered(3000))
+    with nsq.subscribe(topic, "c", max_in_flight=5, limit=3000) as messages:
+        assert sum(b.finish() or len(b) for b in messages.batches(100, wait=0.0005)) == 3000
+
+
+def test_workers_go_idle_after_one_has_left_at_the_limit(cluster, topic):
+    nsq = direct(cluster, 0)
+    nsq.publish(topic, b"same")
+
+    def slow_key(message):
+        time.sleep(0.1)
+        return message.body
+
+    with nsq.subscribe(topic, "c", limit=2, dedupe=slow_key, idle_timeout=0.5) as messages:
+        loop = in_background(lambda: messages.run(lambda message: None, workers=3))
+        eventually(lambda: messages.stats.finished)
+        nsq.publish(topic, b"same")
+        loop.result(10)
+        assert messages.stats.finished == 2

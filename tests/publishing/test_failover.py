@@ -5,8 +5,9 @@ import time
 import pytest
 
 from simplensq import Backoff, Client, ConnectError, PublishError
-from tests.support import direct, drain, eventually, numbered, stored
-from tests.support.stubs import FakeNsqd, frame
+from tests.support import direct, drain, eventually, in_background, numbered, stored
+from tests.support.server import Server
+from tests.support.stubs import FakeNsqd, frame, hold_open
 
 
 def test_publishing_goes_on_after_a_restart(make_cluster, topic):
@@ -122,3 +123,27 @@ def test_a_late_reply_is_not_taken_for_the_next_one():
 def test_a_publish_error_survives_a_process_pool():
     copy = pickle.loads(pickle.dumps(PublishError("why", 3, [("t", b"x")])))
     assert (str(copy), copy.confirmed, copy.unconfirmed) == ("why", 3, [("t", b"x")])
+
+
+def test_a_node_that_greets_and_then_hangs_is_soon_left_alone():
+    with FakeNsqd(PUB=b"") as hung, FakeNsqd() as sound:
+        with Client([hung.address, sound.address], timeout=0.4) as nsq:
+            for _ in range(150):
+                nsq.publish("t", b"x")
+                time.sleep(0.01)
+    assert (hung.commands.count(b"PUB t"), sound.commands.count(b"PUB t")) == (2, 150)
+
+
+def test_a_hanging_lookupd_does_not_hide_a_node_that_is_back(make_cluster, topic):
+    cluster = make_cluster()
+    node = cluster.nsqds[0]
+    with Server(hold_open) as hanging:
+        nsq = cluster.client(
+            lookupd=[cluster.lookupds[0].http_address, hanging.address], timeout=60
+        )
+        nsq.publish(topic, b"before")
+        node.stop()
+        publishing = in_background(nsq.publish, topic, b"after")
+        time.sleep(0.3)
+        node.start()
+        publishing.result(10)
