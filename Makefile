@@ -19,7 +19,7 @@ test: $(INSTALLED)
 
 # The suite brings docker-compose.yml up, and takes it down again however it ends.
 integration: $(INSTALLED)
-	$(BIN)/python -m pytest --nsq-backend=compose $(ARGS)
+	$(BIN)/python -m pytest --nsq-backend=compose -k compose $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -30,8 +30,8 @@ def test_it_takes_nothing_from_the_consumers(start, make_cluster, topic):
 def test_it_refuses_to_destroy_a_backlog_unless_forced(run, make_cluster, topic):
     cluster = make_cluster(nsqds=2, lookupds=0)
     safe, unsafe = cluster.nsqds
+    direct(cluster, 1).publish(topic, "backlog")  # First, or a lookupd would pass the channel on.
     add_channel(safe, topic)
-    direct(cluster, 1).publish(topic, "backlog")
     complaint = run("tail", topic, *both(cluster), code=7).complaint
     assert f"no durable channel on nsqd {unsafe.tcp_address}," in complaint
     assert unsafe.admin.stats(topic).topic(topic).depth == 1

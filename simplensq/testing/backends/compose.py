@@ -1,7 +1,7 @@
 """The services of a Compose file.
 
 Compose makes the containers. Their commands and published ports then tell which are NSQ
-servers and where they listen, so this module never has to read the file.
+servers and where they listen, so this module never has to parse the file.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
+from typing import ClassVar
 
 import docker
 from docker.models.containers import Container
@@ -42,10 +43,10 @@ def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server
     client = cleanup.enter_context(engine())
     project = _Project(order.compose_file, client)
     found = project.containers()
-    cleanup.callback(project.restore, found)
     borrowed = list(filter(_is_up, found))
     containers = found
-    if set(project.run("config", "--services").split()) - set(map(_service, borrowed)):
+    if project.services() - set(map(_service, borrowed)):
+        cleanup.callback(project.restore, found)
         project.run("up", "--detach", "--no-recreate")
         containers = project.containers()
 
@@ -68,11 +69,14 @@ def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server
 class _Project:
     """The Compose tool, pointed at one file."""
 
+    _services: ClassVar[dict[tuple[Path, bytes], set[str]]] = {}  # Each run of the tool is slow.
+
     def __init__(self, file: Path, client: docker.DockerClient) -> None:
         if not file.is_file():
             raise BackendUnavailable(f"there is no {file}; give the path as compose_file")
         self._command = [*_find_tool(), "--file", str(file)]
         self._client = client
+        self._version = (file, file.read_bytes())
 
     def run(self, *arguments: str) -> str:
         command = [*self._command, *arguments]
@@ -80,6 +84,11 @@ class _Project:
         if result.returncode != 0:
             raise ClusterError(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout
+
+    def services(self) -> set[str]:
+        if self._version not in self._services:
+            self._services[self._version] = set(self.run("config", "--services").split())
+        return self._services[self._version]
 
     def containers(self) -> list[Container]:
         """Return the containers as they are now, in the order of their services' names."""
