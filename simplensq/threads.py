@@ -2,7 +2,8 @@
 
 ``Thread.start``, ``Event`` and ``Condition`` take locks in Python code, so an interrupt can leave
 one locked for good; and before Python 3.13, an interrupted ``Thread.join`` marks a live thread as
-ended. ``SimpleQueue`` and the plain locks are written in C and have no such gap.
+ended. ``SimpleQueue`` is written in C and has no such gap. Python 3.14 has one even in
+``with lock:``, which is why plain publishing and consuming take none for each message.
 """
 
 from __future__ import annotations
@@ -40,18 +41,20 @@ class Task:
         self._name = f"simplensq {name}"
         self._call: tuple[Callable[..., object], tuple[object, ...]] | None = target, args
         self._pid = os.getpid()
+        self._started = False
         self._claim = threading.Lock()
         self._thread: threading.Thread | None = None
         self._ended: SimpleQueue[None] = SimpleQueue()
 
     def start(self) -> None:
         """Start it. Doing so again, as after an interrupt, does nothing."""
-        if not self._claim.locked():
+        if not self._started:
             process.hook_worker_exit()
             if threading.current_thread() is threading.main_thread():
                 _thread.start_new_thread(self._launch, ())
             else:
                 self._launch()
+            self._started = True
 
     def is_alive(self) -> bool:
         return self._call is not None and self._pid == os.getpid()

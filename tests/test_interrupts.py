@@ -71,10 +71,11 @@ class Interrupter:
             extents.append((self._steps, time.monotonic() - began))
         return True
 
-    def _step(self, frame, event, _):
+    def _step(self, frame, event, function):
         # An error from a profile function skips a resumed generator's `finally`; a signal does not.
         is_start = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        if is_start or event == "c_return":
+        # Nor does one come between a lock's __enter__ and its block, apart from a bug in 3.14.
+        if is_start or (event == "c_return" and function.__name__ != "__enter__"):
             self._steps += 1
             if self._strike_at is not None and self._steps >= self._strike_at:
                 self._strike()

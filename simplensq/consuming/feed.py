@@ -147,11 +147,13 @@ class Feed:
         )
 
     def _ensure_pump(self) -> Pump:
-        with self._starting:
-            if self._pump is None:
-                self._pump = Pump(self._dialer, self._options, self.inbox, self.ledger, self._desk)
-            self._pump.task.start()
-            return self._pump
+        if self._pump is None:
+            with self._starting:
+                self._pump = self._pump or Pump(
+                    self._dialer, self._options, self.inbox, self.ledger, self._desk
+                )
+        self._pump.task.start()
+        return self._pump
 
     def _summon(self) -> bool:
         """Tell the pump that a loop is waiting. Return False if it need not."""

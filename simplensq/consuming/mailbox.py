@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+
+
+class _Bell:
+    """Closed by its last user, so that no thread rings a descriptor that has been reused."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+
+    def __del__(self) -> None:
+        if sock := vars(self).get("socket"):  # An interrupt can cut __init__ short.
+            sock.close()
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self.socket, self._bell = socket.socketpair()
+        self.socket, bell = socket.socketpair()
         self.socket.setblocking(False)
-        self._bell.setblocking(False)
+        bell.setblocking(False)
+        self._bell: _Bell | None = _Bell(bell)
         self._calls: deque[Callable[[], object]] = deque()
-        # Keeps a descriptor from being closed, and reused, under a thread that is ringing.
-        self._lock = threading.RLock()
 
     def post(self, call: Callable[[], object] | None = None) -> bool:
-        """Wake the pump, which then makes ``call``. Return False if it has ended."""
-        with self._lock:
-            if self._bell.fileno() < 0:
-                return False
-            if call:
-                self._calls.append(call)
-            try:
-                self._bell.send(b"\0")
-            except OSError:  # It is full of earlier rings, or a signal handler has just closed it.
-                return True
+        """Wake the pump, which then makes ``call``. Return False if it may have ended first."""
+        if call:
+            self._calls.append(call)
+        if (bell := self._bell) is None:
+            return False
+        with suppress(OSError):  # It is full of earlier rings, or has just been closed.
+            bell.socket.send(b"\0")
         return True
 
     def serve(self) -> None:
@@ -36,12 +43,11 @@ class Mailbox:
         self._make_calls()
 
     def close(self) -> None:
-        with self._lock:
-            self.drop()
+        self.drop()
         self._make_calls()
 
     def drop(self) -> None:
-        self._bell.close()
+        self._bell = None
         self.socket.close()
 
     def _make_calls(self) -> None:

@@ -7,9 +7,9 @@ messages go out when the caller has stopped calling, and Ctrl-C cannot strike in
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from queue import Empty, SimpleQueue
-from types import TracebackType
 from typing import NamedTuple
 
 from simplensq import process, threads
@@ -22,6 +22,8 @@ from simplensq.publishing.sender import Sender, unconfirmed_error
 _LINGER = 0.005  # Seconds that a message waits for company.
 _BUFFER_SIZE = 1 << 20  # Bytes at which the caller waits for them to be written.
 _OVERHEAD = 40  # What a buffered message costs besides its body.
+
+_Route = tuple[str, float]  # A topic and a delay.
 
 
 class _Order(NamedTuple):
@@ -44,11 +46,14 @@ class Pipeline:
 
     def after_fork(self) -> None:
         """:meta private:"""
-        self._lock = threading.RLock()  # Guards the four fields below; never held over I/O.
-        self._buffers: dict[tuple[str, float], list[bytes]] = {}
-        self._size = 0
+        # Callers only append to these, and the thread only removes from their fronts.
+        self._buffer: list[tuple[_Route, bytes]] = []
+        self._bulk: list[bytes] = []  # For publish_many, whose bodies all have one route.
+        self._bulk_route: _Route = ("", 0)
         self._orders: SimpleQueue[_Order] = SimpleQueue()
+        self._size = 0
         self._running = False
+        self._next_thread: threads.Task | None = None
         self._sending = threading.Lock()  # Held by the thread that is using the sender.
         self._sender = Sender(self._pool)
         self._failures: list[PublishError] = []  # Kept until raised: a flush can be interrupted.
@@ -56,12 +61,7 @@ class Pipeline:
     def __enter__(self) -> Pipeline:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
             self.flush()
         except PublishError as failure:
@@ -84,11 +84,9 @@ class Pipeline:
         If an earlier message has failed, this one is still taken, and then :meth:`flush` is
         called to raise the :class:`PublishError`.
         """
-        key = (check_topic(topic), check_delay(delay))
-        body = check_body(body)
-        with self._lock:
-            self._buffers.setdefault(key, []).append(body)
-            self._size += len(body) + _OVERHEAD
+        route, body = (check_topic(topic), check_delay(delay)), check_body(body)
+        self._buffer.append((route, body))
+        self._size += len(body) + _OVERHEAD
         if self._size >= _BUFFER_SIZE or self._sender.cause or not self._running:
             self._attend(self._size >= _BUFFER_SIZE)
 
@@ -98,23 +96,23 @@ class Pipeline:
         A failure is raised once, and the pipeline can be used again afterwards.
         """
         # In the order that a message moves, so that none slips between two of the checks.
-        buffered = any(list(self._buffers.values()))
-        if buffered or self._sending.locked() or self._sender.cause:
+        if self._buffer or self._bulk or self._sending.locked() or self._sender.cause:
             self._order(flush=True)
         if failures := self._failures[:]:
             last, count = failures[-1], len(failures)
             unconfirmed = [pair for failure in failures for pair in failure.unconfirmed]
-            # No call from here on, so no interrupt.
-            last.unconfirmed = unconfirmed
-            self._failures = self._failures[count:]
+            # No call from here on, so no interrupt and no other thread.
+            if self._failures[:count] == failures:
+                last.unconfirmed = unconfirmed
+                del self._failures[:count]
             raise last
 
     close = flush
 
     def _publish_all(self, topic: str, delay: float, bodies: Iterable[Body]) -> None:
         """Do what ``publish`` does for each body, on a pipeline that has no other use."""
-        buffer = self._buffers[topic, delay] = []
-        sender, size = self._sender, 0
+        self._bulk_route = topic, delay
+        buffer, sender, size = self._bulk, self._sender, 0
         for body in bodies:
             if type(body) is not bytes or not body:
                 try:
@@ -145,14 +143,16 @@ class Pipeline:
         threads.wait_for(order.done)
 
     def _start(self) -> None:
-        with self._lock:
-            if not self._running:
-                # In this order, an interrupt leaves at worst a spare thread, which takes its turn.
-                threads.spawn("pipeline", self._work)
-                self._running = True
+        """See that a thread will look at the work. A spare one only waits its turn and ends."""
+        if not self._running:
+            task = self._next_thread
+            if task is None or not task.is_alive():
+                task = self._next_thread = threads.Task("pipeline", self._work)
+            task.start()
 
     def _work(self) -> None:
         with self._sending:
+            self._running, self._next_thread = True, None
             while True:
                 try:
                     order = self._orders.get(timeout=_LINGER)
@@ -165,7 +165,7 @@ class Pipeline:
     def _serve(self, order: _Order | None) -> None:
         failure = None
         try:
-            for (topic, delay), bodies in self._take():
+            for (topic, delay), bodies in self._take().items():
                 self._sender.send(topic, delay, bodies)
             if order is None or order.flush:
                 self._sender.drain()
@@ -175,23 +175,20 @@ class Pipeline:
             failure = PublishError(f"the pipeline lost track of messages: {error!r}")
             failure.confirmed, failure.__cause__ = self.confirmed, error
         if failure:
-            with self._lock:
-                self._failures.append(failure)
+            self._failures.append(failure)
         if order:
             order.done.put(None)
 
-    def _take(self) -> list[tuple[tuple[str, float], list[bytes]]]:
-        with self._lock:
-            taken = [(key, buffer[:]) for key, buffer in self._buffers.items()]
-            for key, bodies in taken:
-                del self._buffers[key][: len(bodies)]  # _publish_all appends without the lock.
-            if len(taken) > 1:
-                self._buffers.clear()
-            self._size = 0
-        return taken
+    def _take(self) -> dict[_Route, list[bytes]]:
+        self._size = 0
+        pairs, bulk = self._buffer[:], self._bulk[:]
+        del self._buffer[: len(pairs)], self._bulk[: len(bulk)]
+        routes = defaultdict(list, {self._bulk_route: bulk})
+        for route, body in pairs:
+            routes[route].append(body)
+        return routes
 
     def _retire(self) -> bool:
-        with self._lock:
-            self._running = False  # First, so that whoever adds work next starts a thread.
-            self._running = any(self._buffers.values()) or not self._orders.empty()
-            return not self._running
+        self._running = False  # First, so that whoever adds work next starts a thread.
+        self._running = bool(self._buffer or self._bulk) or not self._orders.empty()
+        return not self._running
