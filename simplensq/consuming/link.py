@@ -17,6 +17,9 @@ from simplensq.net.addresses import Address
 from simplensq.net.connection import Connection
 from simplensq.wire import commands, frames, refusals
 
+# Enough to spread the cost of a turn, and few enough for their FINs to keep nsqd busy.
+_MESSAGES_PER_READ = 500
+_MIN_READ = 1 << 17
 _HARMLESS = (b"E_FIN_FAILED", b"E_REQ_FAILED", b"E_TOUCH_FAILED")
 
 
@@ -46,11 +49,12 @@ class Link:
         self._spoke_at = now
         self._reply_due = math.inf
         self._sent_rdy = 0
+        self._read_size = _MIN_READ
 
     def read(self, now: float, scratch: memoryview) -> Iterator[tuple[Parcel, float]]:
         """Read once; yield the parcels that came, each with the mean size of its bodies."""
         try:
-            data = self.connection.receive_through(scratch)
+            data = self.connection.receive_through(scratch[: self._read_size])
         except BlockingIOError:
             return
         self.heard_at, self._reply_due = now, math.inf
@@ -60,7 +64,9 @@ class Link:
             if lot.ids:
                 created, _ = frames.read_stamp(lot.stamps[-1])
                 self.lane.arrived(now, len(lot.ids), lag=now - created / 1e9)
-                yield self.flight.admit(lot, now), lot.size / len(lot.ids)
+                size_each = lot.size / len(lot.ids)
+                self._read_size = max(_MIN_READ, int(size_each * _MESSAGES_PER_READ))
+                yield self.flight.admit(lot, now), size_each
 
     def say(self, command: bytes) -> None:
         self.flight.output.append(command)

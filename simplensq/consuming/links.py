@@ -17,7 +17,7 @@ from simplensq.consuming.message import Parcel
 from simplensq.net.dialer import FAILURES
 from simplensq.wire import commands
 
-_READ_SIZE = 1 << 18
+_MAX_READ = 1 << 20
 _STRAGGLER_WAIT = 0.03
 
 
@@ -30,7 +30,7 @@ class Links:
         self._selector = selectors.DefaultSelector()
         self._selector.register(mailbox.socket, EVENT_READ)
         self._by_outbox: dict[Outbox, Link] = {}
-        self._scratch = memoryview(bytearray(_READ_SIZE))
+        self._scratch = memoryview(bytearray(_MAX_READ))
         self._blocked: set[Link] = set()
         # Replaced whole, so that a link can be dropped in mid-iteration.
         self.all: list[Link] = []
@@ -122,6 +122,7 @@ class Links:
         for link in self.all:
             self._lose(link, TimeoutError())
         self.drop()
+        self._scratch.release()
 
     def drop(self) -> None:
         """Close the selector, and change nothing in it: a forked child shares it."""
