@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from typing import IO, Any
@@ -73,11 +74,16 @@ class Child:
 
     def wait_for_exit(self) -> dict[str, Any]:
         """Return a report like a meter's, for the whole life of the process."""
-        with open(os.pidfd_open(self.pid)) as exited:
-            self._await_readable(exited)
+        executioner = threading.Timer(self._time_left(), self._process.kill)
+        executioner.start()
+        try:
+            _, status, used = os.wait4(self.pid, 0)
+        finally:
+            executioner.cancel()
         seconds = time.perf_counter() - self._started
-        _, status, used = os.wait4(self.pid, 0)
         self._process.returncode = os.waitstatus_to_exitcode(status)
+        if not self._time_left():
+            raise Unable(f"not done after {self._time_limit} s")
         if status:
             raise self._crash()
         return {"seconds": seconds, "cpu": used.ru_utime + used.ru_stime}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -105,7 +106,8 @@ class Pool:
             try:
                 return nodes.dial(node, call.turn_ends)
             except NSQError as error:
-                call.failed[node.address] = error
+                error.__cause__ = error.__context__ = None  # Their frames lead back here.
+                call.failed[node.address] = error.with_traceback(None)
 
     def release(self, line: Line) -> None:
         """Take back a line on which no reply is due."""
@@ -153,7 +155,8 @@ class Pool:
                 if monotonic() < call.deadline and not backoff.exhausted(call.rounds):
                     call.failed.clear()
                     continue
-            raise combine(errors or [self._nobody_error()])
+            # The original would be in a cycle with these frames, and keep their bodies alive.
+            raise copy.copy(combine(errors or [self._nobody_error()]))
         raise NSQError("the client is closed")
 
     def _nobody_error(self) -> ConnectError:
