@@ -63,6 +63,8 @@ class Lane:
         self.credit = 0
         """How many more may come: the slots, and any taken back too lately to be sure of."""
         self.wide = True  # Until it is seen to be empty.
+        self.pinned_until = -math.inf
+        """Until then it keeps its slot, though others wait for one."""
         self._round_trip = round_trip
         self.patience = DRY + 1.5 * round_trip
         self._baseline: float | None = None
@@ -89,11 +91,6 @@ class Lane:
             self._baseline = lag
         if count >= BURST or abs(lag - self._baseline) > DRIFT:
             self.wide = True
-
-    def recheck(self, now: float) -> None:
-        """Treat the lane as having a backlog until it has been seen, from now on, not to."""
-        self.wide = True
-        self._quiet_since = now
 
     def _review(self, now: float) -> None:
         if now >= self._settles_at:
@@ -142,7 +139,7 @@ def plan(lanes: Collection[Lane], now: float, demand: Demand) -> float:
     rest = max(REST, 2 * sweep / max(demand.room, 1))
 
     def precedence(lane: Lane) -> float:
-        if lane.slots and now < lane._turn_ends(busy):
+        if lane.slots and (now < lane._turn_ends(busy) or now < lane.pinned_until):
             return -math.inf
         if lane.credit and not lane.slots:  # Were it given its slot back, no other could have it.
             return math.inf

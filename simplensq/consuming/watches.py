@@ -10,6 +10,7 @@ from simplensq.consuming.roster import Roster
 from simplensq.errors import ConnectError
 
 _GRACE = 0.3  # How long the slower servers may hold up subscribe(), once one has answered.
+_AFTER_PING = 0.01  # nsqd answers commands and sends messages on separate threads.
 
 
 class StartWatch:
@@ -39,20 +40,22 @@ class IdleWatch:
     """Decides when ``idle_timeout`` has run out. Silence alone does not show an empty queue.
 
     Once the loop has waited that long, every lookupd is asked again, every lost node is dialled
-    again, every other is offered a slot again, and then each must show that it is alive.
+    again, and every other must show that it is alive and has nothing to send.
     """
 
     def __init__(self, roster: Roster, idle_timeout: float, timeout: float) -> None:
         self._roster = roster
         self._idle_timeout = idle_timeout
         self._timeout = timeout
+        self._pinged: dict[Link, float] = {}
         self.reset()
 
     def reset(self) -> None:
         self._since: float | None = None
         self._state = (False, 0)
         self._checked_at: float | None = None
-        self._pinged: dict[Link, float] = {}
+        while self._pinged:
+            self._pinged.popitem()[0].lane.pinned_until = -math.inf
         self.due = math.inf
 
     def verdict(self, now: float, links: Collection[Link]) -> bool | Exception:
@@ -70,21 +73,25 @@ class IdleWatch:
         if self._checked_at is None:
             self._checked_at = now
             roster.hurry(now)
-            for link in links:
-                link.lane.recheck(now)
             self.due = now
             return False
         if not roster.is_settled(self._checked_at):
             return False
         if outage:
             return ConnectError(f"no nsqd could be reached for {now - self._since:.1f} s: {outage}")
-        if any(link.lane.wide for link in links):
+        return sum(self._is_empty(link, now) for link in links) == len(links)
+
+    def _is_empty(self, link: Link, now: float) -> bool:
+        """A node has nothing if it answers a ping, and sends no message, while it has a slot."""
+        lane = link.lane
+        if link not in self._pinged and lane.slots:
+            self._pinged[link] = self.due = now
+            lane.pinned_until = now + self._timeout
+            link.ping(lane.pinned_until)
+        if link.heard_at <= self._pinged.get(link, math.inf):
             return False
-        for link in links:
-            if link not in self._pinged:
-                self._pinged[link] = self.due = now
-                link.ping(now + self._timeout)
-        return all(link.heard_at > self._pinged[link] for link in links)
+        lane.pinned_until = min(lane.pinned_until, link.heard_at + _AFTER_PING)
+        return now >= lane.pinned_until
 
     def _outage(self) -> str | None:
         roster = self._roster

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from simplensq import Backoff, ConnectError
+from simplensq import Backoff, Client, ConnectError
 from tests.support import (
     consumers,
     direct,
@@ -18,6 +18,8 @@ from tests.support import (
     totals,
 )
 from tests.support.relay import Relay
+from tests.support.stubs import FakeNsqd, frame
+from tests.support.stubs import message as message_frame
 
 
 def test_the_plain_loop_reads_every_node_through_lookupd(make_cluster, topic):
@@ -194,6 +196,19 @@ def test_idleness_tries_a_lost_node_again_first(make_cluster, topic):
         node.start()
         direct(cluster, 1).publish(topic, b"x")
         assert [body for _, body in messages] == [b"x"]
+
+
+def test_idleness_waits_for_a_node_that_is_slow_to_use_its_turn():
+    def ready(line):
+        if line == b"RDY 1" and backlog:
+            time.sleep(0.3)
+            return backlog.pop()
+        return b""
+
+    backlog, alive = [message_frame(1, b"x")], frame(b"E_TOUCH_FAILED TOUCH 0 failed", 1)
+    with FakeNsqd(TOUCH=alive) as empty, FakeNsqd(TOUCH=alive, RDY=ready) as slow:
+        with Client([empty.address, slow.address]) as nsq:
+            assert drain(nsq, "t", idle_timeout=0.05, max_in_flight=1) == [b"x"]
 
 
 def test_subscribing_fails_when_nothing_can_be_reached(make_cluster, topic):
