@@ -39,6 +39,7 @@ class Interrupter:
         self._armed = False
         self._profiler = self._step  # CPython 3.11 can call one that it has just let go of.
         self.struck = 0
+        self.replaced = None
         signal.signal(signal.SIGALRM, self._strike)
 
     def run(self, action, *args):
@@ -61,8 +62,9 @@ class Interrupter:
                 action(*args)
             finally:
                 self._armed = False
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             self.struck += 1
+            self.replaced = interrupt.__context__
             return False
         finally:
             sys.setprofile(None)
@@ -224,7 +226,10 @@ def one_pipeline(nsq, admin, dice, interrupter):
             refused[:] += [error]  # With no call, so that no interrupt can come before it.
 
     for _ in range(120):
-        interrupter.run(publish_and_flush, books.bodies(3))
+        # Python 3.10 also handles signals on entering `except`, where one replaces the error.
+        ended = interrupter.run(publish_and_flush, books.bodies(3))
+        if not ended and isinstance(interrupter.replaced, PublishError):
+            refused.append(interrupter.replaced)
         publish_and_flush([])
         unconfirmed = [pair for error in refused for pair in error.unconfirmed]
         books.settle(set(taken) - {body for _, body in unconfirmed}, pipe.flush)
