@@ -6,9 +6,8 @@ import argparse
 from functools import partial
 from typing import NoReturn
 
+from simplensq.checks import LONGEST
 from simplensq.cli.failures import Exit, Failure
-
-_LONGEST = 10**9  # Seconds; every timer can count this far.
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,6 +51,6 @@ def count(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    if not 0 <= (value := float(text)) <= _LONGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {_LONGEST} seconds")
+    if not 0 <= (value := float(text)) <= LONGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {LONGEST} seconds")
     return value

@@ -20,7 +20,7 @@ import requests
 import urllib3
 
 from simplensq.errors import ConnectError, NSQError, ProtocolError, TLSError
-from simplensq.net import addresses
+from simplensq.net import addresses, sockets
 from simplensq.version import __version__
 
 MAX_ANSWER = 64 * 2**20
@@ -86,7 +86,7 @@ class _Meter(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._socket.settimeout(_time_left(self._deadline))
+        self._socket.settimeout(sockets.remaining(self._deadline))
         count = self._stream.readinto(buffer) or 0
         if self._total == 0 and not b"HTTP/".startswith(bytes(buffer[: min(count, 5)])):
             raise ProtocolError(
@@ -117,7 +117,7 @@ class _Connection(urllib3.connection.HTTPConnection):
     def connect(self) -> None:
         super().connect()
         if self._tls is not None:
-            self.sock.settimeout(_time_left(self._deadline))
+            self.sock.settimeout(sockets.remaining(self._deadline))
             self.sock = self._tls.wrap_socket(self.sock, server_hostname=self.host)
 
     def response_class(self, sock: socket.socket, *args: Any, **options: Any) -> Any:  # type: ignore[override]
@@ -141,12 +141,6 @@ class _Adapter(requests.adapters.HTTPAdapter):
 
     def cert_verify(self, *args: Any, **options: Any) -> None:
         """Leave verification to the ``SSLContext`` in ``_Connection``."""
-
-
-def _time_left(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return left
 
 
 def _explain(error: BaseException, timeout: float) -> NSQError:
