@@ -18,6 +18,11 @@ def make_bodies(sizes: Sequence[int]) -> list[bytes]:
     return [_body(rng, length) for length in lengths]
 
 
+def as_json(body: bytes) -> bytes:
+    """Return a JSON string of the same length."""
+    return b'"%b"' % body[2:].replace(b'"', b"'")
+
+
 def stamp(body: bytes, nanoseconds: int) -> bytes:
     """Overwrite the start of a body with the time of sending."""
     return b"%0*d%b" % (STAMP_SIZE, nanoseconds, body[STAMP_SIZE:])

@@ -11,6 +11,9 @@ from benchmarks.environments import PEERS
 KIB, MIB = 1024, 1024 * 1024
 MOST_MESSAGES, MOST_BYTES = 1_000_000, 512 * MIB
 
+STEADY_RATES = (100, 1000, 3000, 10_000, 30_000)
+STEADY_NODES = (1, 3, 20)
+
 OURS = ("simplensq", "bare")
 EVERYONE = (*OURS, *PEERS)
 MIXED = (20,) * 300 + (200,) * 600 + (2 * KIB,) * 90 + (16 * KIB,) * 9 + (MIB,)
@@ -36,9 +39,13 @@ class Case:
     transport: str = "plain"
     pause: float = 0
     rate: int = 0
+    """Messages a second, over all nodes. Single ones arrive at random, and bursts evenly."""
     burst: int = 1
+    topics: int = 1
+    processes: int = 1
+    busy_threads: int = 0
     round_trip: float | None = None
-    """What a relay adds; 0 to only count RDY commands, `None` for no relay."""
+    """What a relay adds, or `None` for no relay."""
 
     def count_for(self, rate: float) -> int:
         """Return a round number of messages that take about `seconds` at this rate."""
@@ -57,14 +64,53 @@ _wide = partial(_drain, entries=(*OURS, "nsq-py"), seconds=0.7)
 _large = partial(_wide, entries=(*OURS, "nsq-py", "asyncnsq"))
 _fixed = partial(_drain, entries=["simplensq"], seconds=None)
 _LIVE = (*OURS, "pynsq")
+_STEADY = (*_LIVE, "nsq-py")
+_idle = partial(
+    Case,
+    trial="idle",
+    entries=["simplensq"],
+    work="bus",
+    count=1,
+    seconds=None,
+    most_rounds=1,
+    time_limit=120,
+)
+_bus = partial(Case, trial="bus", entries=["simplensq"], work="bus", count=500_000, seconds=None)
+
+
+def _steady(rate: int, nodes: int) -> Case:
+    title = f"A steady {rate:,} messages/s"
+    if nodes == 1:
+        return _live(f"steady-{rate}", title, _STEADY, rate)
+    name, title = f"steady-{rate}x{nodes}", f"{title} over {nodes} nodes"
+    return _live(name, title, ("simplensq", "nsq-py"), rate, nodes=nodes)
+
 
 _GOAL_CASES = [
     _drain("drain", "Drain a backlog"),
     _drain("tls", "Drain over TLS", transport="tls"),
     _drain("snappy", "Drain over snappy", transport="snappy"),
     _drain("deflate", "Drain over deflate", transport="deflate"),
-    _live("latency-100", "Latency at 100 messages/s", EVERYONE, 100),
-    _live("latency-3000", "Latency at 3,000 messages/s", EVERYONE, 3000),
+    *(_steady(rate, nodes) for rate in STEADY_RATES for nodes in STEADY_NODES),
+    _drain(
+        "busy",
+        "Drain beside 4 busy threads, for the first 5 s",
+        trial="drain_for_a_while",
+        count=MOST_MESSAGES,
+        seconds=None,
+        busy_threads=4,
+    ),
+    Case(
+        "fleet",
+        "16 jobs of 1.5 s in a burst on 3 nodes, for 8 idle processes",
+        "burst",
+        ["simplensq"],
+        count=16,
+        seconds=None,
+        nodes=3,
+        pause=1.5,
+        processes=8,
+    ),
     Case(
         "publish",
         "Confirmed publish, and the pipeline",
@@ -97,7 +143,10 @@ _GOAL_CASES = [
         work="request",
         count=200,
     ),
-    Case("idle", "Idle subscription", "idle", ["simplensq"], count=1, seconds=None, most_rounds=1),
+    _bus("bus-1", "Bus.process on one subject"),
+    _bus("bus-100", "Bus.process on 100 subjects", topics=100),
+    _idle("idle", "Idle subscription"),
+    _idle("idle-1000", "1,000 idle subscriptions", topics=1000),
     _fixed("drain-1e5", "Drain 100,000 messages", count=10**5),
     _fixed("drain-1e6", "Drain 1,000,000 messages", count=10**6, time_limit=60),
     _fixed(
@@ -124,9 +173,6 @@ _WIDE_CASES = [
     _live("bursts", "Latency in 10 bursts of 100 a second", _LIVE, 1000, burst=100),
     _wide("far-drain", "Drain over a 20 ms round trip", round_trip=0.02, seconds=1),
     _live("far-100", "Latency at 100 messages/s, 20 ms round trip", _LIVE, 100, round_trip=0.02),
-    _wide("rdy-drain", "RDY commands in a drain", round_trip=0, most_rounds=1),
-    _live("rdy-100", "RDY commands at 100 messages/s", _LIVE, 100, round_trip=0, most_rounds=1),
-    _live("rdy-3000", "RDY commands at 3,000 messages/s", _LIVE, 3000, round_trip=0, most_rounds=1),
 ]
 
 CASES = {case.name: case for case in _GOAL_CASES + _WIDE_CASES}

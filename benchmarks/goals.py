@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.cases import STEADY_NODES
 from benchmarks.environments import PEERS
 from benchmarks.results import Results
 
@@ -60,17 +61,51 @@ def _growth(larger: str, smaller: str, scale: float = 1) -> Reading:
     return _ratio(_figure(larger, "cpu_us"), _figure(smaller, "cpu_us"), scale)
 
 
+def _worst_round(results: Results) -> float | None:
+    outcomes = results.cases.get("busy", {})
+    if not {"simplensq", *PEERS} <= outcomes.keys():
+        return None
+    peers = [outcomes[peer].runs for peer in PEERS if outcomes[peer].runs]
+    rounds = zip(outcomes["simplensq"].runs, *peers, strict=False)
+    ratios = (ours["rate"] / max(run["rate"] for run in theirs) for ours, *theirs in rounds)
+    return min(ratios, default=None)
+
+
+def _extra_memory(results: Results) -> float | None:
+    many, one = (results.figure(case, "simplensq", "peak_mib") for case in ("idle-1000", "idle"))
+    return many - one if many and one else None
+
+
 def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     yield "Drain: rate / bare", _versus("drain", "rate", "bare"), AT_LEAST, 0.9
     yield "Drain: rate / asyncnsq", _versus("drain", "rate", "asyncnsq"), AT_LEAST, 3
-    yield "Drain: CPU / nsq-py", _versus("drain", "cpu_us", "nsq-py"), AT_MOST, 0.5
+    yield "Drain: CPU / nsq-py", _versus("drain", "cpu_us", "nsq-py"), AT_MOST, 0.45
     for case, title in ("tls", "TLS"), ("snappy", "snappy"), ("deflate", "deflate"):
         yield f"Drain over {title}: rate / best peer", _versus(case, "rate", None), AT_LEAST, 2
+        yield f"Drain over {title}: rate / bare", _versus(case, "rate", "bare"), AT_LEAST, 0.8
+    for case, title, limit in (
+        ("nodes-3", "3 nodes", 0.7),
+        ("nodes-20", "20 nodes", 0.6),
+        ("size-1m", "1 MiB bodies", 0.85),
+    ):
+        yield f"Drain {title}: rate / bare", _versus(case, "rate", "bare"), AT_LEAST, limit
+    yield "Drain beside busy threads: rate / best peer, worst round", _worst_round, AT_LEAST, 2
 
-    for rate in 100, 3000:
-        for cut, limit in ("p50", 0.01), ("p99", 0.05):
-            reading = _versus(f"latency-{rate}", f"{cut}_ms", "pynsq")
-            yield f"Latency at {rate:,}/s: {cut} / pynsq", reading, AT_MOST, limit
+    for rate, rival, most_cpu, most_p50 in (
+        (100, "pynsq", 3, 0.01),
+        (1000, "pynsq", 1.2, 0.05),
+        (3000, "pynsq", 0.5, 0.15),
+        (10_000, "nsq-py", 1.2, 0.6),
+        (30_000, "nsq-py", 0.8, None),
+    ):
+        case, title = f"steady-{rate}", f"Steady {rate:,}/s"
+        yield f"{title}: CPU / {rival}", _versus(case, "cpu_us", rival), AT_MOST, most_cpu
+        if most_p50:
+            yield f"{title}: p50 / {rival}", _versus(case, "p50_ms", rival), AT_MOST, most_p50
+        for nodes in STEADY_NODES[1:]:
+            yield f"{title}: CPU, {nodes} nodes / 1", _growth(f"{case}x{nodes}", case), AT_MOST, 2
+    yield "Steady 100/s: p99 / pynsq", _versus("steady-100", "p99_ms", "pynsq"), AT_MOST, 0.05
+    yield "Burst of slow jobs for a fleet: time / ideal", _figure("fleet", "slowdown"), AT_MOST, 1.1
 
     for title, case, entry, speedup in (
         ("publish", "publish", "simplensq", 1.3),
@@ -98,8 +133,15 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
         reading = _versus(case, "rate", tool, f"simplensq:{case}")
         yield f"simplensq {case}: rate / {tool}", reading, AT_LEAST, limit
     reading = _versus("request", "rate", "simplensq", entry="bare")
-    yield "Bus.request: time / two bare publishes", reading, AT_MOST, 10
+    yield "Bus.request: time / two bare publishes", reading, AT_MOST, 5
+    reading = _ratio(_figure("bus-100", "rate"), _figure("bus-1", "rate"))
+    yield "Bus with 100 subjects: rate / one subject", reading, AT_LEAST, 0.7
+    yield "Bus with 100 subjects: threads", _figure("bus-100", "threads"), AT_MOST, 8
     yield "Idle subscription: percent of a core", _figure("idle", "core_percent"), AT_MOST, 0.5
+    title = "1,000 idle subscriptions"
+    yield f"{title}: percent of a core", _figure("idle-1000", "core_percent"), AT_MOST, 2
+    yield f"{title}: threads", _figure("idle-1000", "threads"), AT_MOST, 4
+    yield f"{title}: MiB more than one", _extra_memory, AT_MOST, 40
 
     yield "CPU per message: 10⁶ / 10⁵ messages", _growth("drain-1e6", "drain-1e5"), AT_MOST, FLAT
     yield "CPU per message: 20 nodes / 1", _growth("nodes-20", "drain"), AT_MOST, 1.5

@@ -14,7 +14,7 @@ from benchmarks.results import FULL_RUN, Results
 PANELS = [
     ("drain", "rate", "Drain a backlog", "messages/s, more is better"),
     ("drain", "cpu_us", "CPU to drain it", "µs per message, less is better"),
-    ("latency-100", "p50_ms", "Latency at 100 messages/s", "median ms, less is better"),
+    ("steady-100", "p50_ms", "Latency at 100 messages/s", "median ms, less is better"),
     ("publish", "rate", "Confirmed publish", "messages/s, more is better"),
 ]
 

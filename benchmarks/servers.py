@@ -1,14 +1,17 @@
 """The nsqd nodes of one case: loading them, and asking them what really happened."""
 
 import contextlib
+import random
 import socket
 import struct
 import time
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 from statistics import mean
 
-from benchmarks.bodies import make_bodies, stamp
+from benchmarks.bodies import as_json, make_bodies, stamp
 from benchmarks.cases import MIB, MOST_MESSAGES, Case
 from benchmarks.contenders import with_bare as bare
 from benchmarks.contenders.job import CHANNEL, LARGEST_OUTPUT_BUFFER, LIST_LENGTH
@@ -18,6 +21,8 @@ from simplensq.errors import ServerError
 from simplensq.testing import Cluster
 
 SOCKET_TIMEOUT = 10
+MOST_UNCONFIRMED = 1000
+_BUS_TRIALS = ("bus", "idle")
 
 
 class Servers:
@@ -44,10 +49,10 @@ class Servers:
                     with contextlib.suppress(ServerError):  # An ephemeral one may be gone.
                         node.admin.delete_topic(topic.name)
 
-    def create_channel(self) -> None:
+    def create_channel(self, topic: str = "") -> None:
         for node in self._nodes:
-            node.admin.create_topic(self.topic)
-            node.admin.create_channel(self.topic, CHANNEL)
+            node.admin.create_topic(topic or self.topic)
+            node.admin.create_channel(topic or self.topic, CHANNEL)
 
     def spare(self) -> int:
         """Return how many messages nsqd's output buffers can hold back at the end of a backlog.
@@ -58,31 +63,47 @@ class Servers:
         frame_size = bare.BODY_OFFSET + min(self._case.sizes)
         return len(self._loaded) * (LARGEST_OUTPUT_BUFFER // frame_size + 1)
 
-    def load(self, count: int) -> None:
-        """Publish this many messages as quickly as possible."""
+    def load(self, count: int, topic: str = "") -> None:
+        """Publish this many messages as quickly as possible. For the bus, they are JSON."""
         length = max(1, min(LIST_LENGTH, int(MIB / mean(self._case.sizes))))
-        bodies = cycle(self._bodies)
+        bodies = cycle(
+            map(as_json, self._bodies) if self._case.trial in _BUS_TRIALS else self._bodies
+        )
         for index, address in enumerate(self._loaded):
             share = len(range(index, count, len(self._loaded)))
             with self._connect(address) as sock:
                 for sent in range(0, share, length):
                     batch = list(islice(bodies, min(length, share - sent)))
-                    sock.sendall(bare.mpub(self.topic.encode(), batch))
+                    sock.sendall(bare.mpub((topic or self.topic).encode(), batch))
                     bare.confirm(sock)
 
     def pace(self, count: int) -> None:
-        """Publish time-stamped messages at the case's rate, asleep between bursts."""
-        rate, burst = self._case.rate, self._case.burst
+        """Publish time-stamped messages at the case's rate, each to a node chosen at random."""
+        rate, burst, dice = self._case.rate, self._case.burst, random.Random(self._topics_used)
+        if burst == 1:
+            times = list(accumulate(dice.expovariate(rate) for _ in range(count)))
+        else:
+            times = [(number - number % burst) / rate for number in range(count)]
         topic, bodies = self.topic.encode(), cycle(self._bodies)
-        with self._connect(self.addresses[0]) as sock:
-            start = time.monotonic()
-            for sent in range(0, count, burst):
-                time.sleep(max(0, start + sent / rate - time.monotonic()))
-                if sent:  # Read late, so as not to wake while the consumer is being timed.
-                    bare.confirm(sock, burst)
-                for body in islice(bodies, burst):
-                    sock.sendall(bare.pub(topic, stamp(body, time.monotonic_ns())))
-            bare.confirm(sock, burst)
+        with contextlib.ExitStack() as stack:
+            socks = [stack.enter_context(self._connect(address)) for address in self.addresses]
+            unconfirmed = dict.fromkeys(socks, 0)
+            start, sent = time.monotonic(), 0
+            while sent < count:
+                time.sleep(max(0, start + times[sent] - time.monotonic()))
+                due = max(bisect_right(times, time.monotonic() - start) - sent, 1)
+                sent += due
+                for sock, share in Counter(dice.choices(socks, k=due)).items():
+                    # Replies are read late, so as not to wake while the consumer is being timed.
+                    if unconfirmed[sock] >= MOST_UNCONFIRMED:
+                        bare.confirm(sock, unconfirmed[sock])
+                        unconfirmed[sock] = 0
+                    now = time.monotonic_ns()
+                    sock.sendall(bare.mpub(topic, [stamp(b, now) for b in islice(bodies, share)]))
+                    unconfirmed[sock] += 1
+            for sock, replies in unconfirmed.items():
+                if replies:
+                    bare.confirm(sock, replies)
 
     def published(self) -> int:
         return sum(topic.message_count for topic in self._topics())
@@ -93,14 +114,15 @@ class Servers:
     def finished(self) -> int:
         return sum(c.message_count - c.depth - c.in_flight - c.deferred for c in self._channels())
 
-    def has_ready_consumer(self) -> bool:
-        return any(client.ready_count for c in self._channels() for client in c.clients)
+    def count_ready_connections(self) -> int:
+        return sum(client.ready_count > 0 for c in self._channels() for client in c.clients)
 
     def cpu_seconds(self) -> float:
         return sum(map(cpu_seconds, self._pids))
 
     def _topics(self) -> Sequence[TopicStats]:
-        return [topic for node in self._nodes for topic in node.admin.stats(self.topic).topics]
+        only = self.topic if self._case.topics == 1 else None
+        return [topic for node in self._nodes for topic in node.admin.stats(only).topics]
 
     def _channels(self) -> Sequence[ChannelStats]:
         return [channel for topic in self._topics() for channel in topic.channels]

@@ -11,6 +11,8 @@ COLUMNS = {
     "p50_ms": "p50 ms",
     "p99_ms": "p99 ms",
     "core_percent": "% of a core",
+    "slowdown": "Time / ideal",
+    "threads": "Threads",
     "cpu_us": "CPU µs/msg",
     "nsqd_us": "nsqd µs/msg",
     "rdy": "RDY/msg",

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
 from statistics import median, quantiles
 from typing import Any
@@ -18,12 +18,12 @@ from benchmarks.contenders.job import Job
 from benchmarks.errors import Unable
 from benchmarks.processes import POLL_INTERVAL, Child
 from benchmarks.servers import Servers
-from benchmarks.usage import cpu_seconds
+from benchmarks.usage import count_threads, cpu_seconds
 
 Figures = dict[str, float]
 
 SETTLE_SECONDS = 0.2
-IDLE_SECONDS = 5
+IDLE_SECONDS = 35  # Long enough for a heartbeat on every connection.
 STREAM_STEP = 100_000
 
 
@@ -51,16 +51,51 @@ class Trial:
             self._await_finished(child, total)
         return figures | relayed
 
+    def drain_for_a_while(self) -> Figures:
+        self.servers.create_channel()
+        self.servers.load(self.count)
+        self._await_backlog(self.count)
+        with self._contender(self.servers.addresses) as child:
+            report = child.read_report()
+        handled = self.count if report["count"] is None else report["count"]
+        return {"count": handled, "rate": handled / report["seconds"]}
+
+    def burst(self) -> Figures:
+        """Time a few slow jobs that arrive at once, against sharing them perfectly."""
+        case, servers = self.case, self.servers
+        servers.create_channel()
+        with ExitStack() as stack:
+            for _ in range(case.processes):
+                child = stack.enter_context(self._contender(servers.addresses))
+            self._await_ready(child, case.processes * case.nodes)
+            began = time.monotonic()
+            servers.load(self.count)
+            self._await_finished(child, self.count)
+            seconds = time.monotonic() - began
+        return {"slowdown": seconds / (case.pause * self.count / case.processes)}
+
+    def bus(self) -> Figures:
+        topics = self._job([]).topic_names
+        for topic in topics:
+            self.servers.create_channel(topic)
+            self.servers.load(self.count // len(topics), topic)
+        self._await_backlog(self.count)
+        with self._contender(self.servers.addresses) as child:
+            figures = self._measure(child) | {"threads": count_threads(child.pid)}
+            self._await_finished(child, self.count)
+        return figures
+
     def latency(self) -> Figures:
         self.servers.create_channel()
         with self._route() as (addresses, relayed), self._contender(addresses) as child:
-            self._await_ready(child)
-            nsqd_before = self.servers.cpu_seconds()
-            self.servers.pace(self.count)
+            self._await_ready(child, self.case.nodes)
+            nsqd_before, total = self.servers.cpu_seconds(), self.count + self._job([]).warm_up
+            self.servers.pace(total)
             report = child.read_report()
             figures = self._figures(report, nsqd_before) | {"peak_mib": child.peak_mib()}
-            self._await_finished(child, self.count)
+            self._await_finished(child, total)
         del figures["rate"]  # It is the publisher's.
+        del figures["nsqd_us"]  # Most of it is for the publisher.
         cuts = quantiles(report["latencies"], n=100, method="inclusive")
         return figures | relayed | {"p50_ms": cuts[49] / 1e6, "p99_ms": cuts[98] / 1e6}
 
@@ -82,13 +117,14 @@ class Trial:
     def idle(self) -> Figures:
         self.servers.create_channel()
         with self._contender(self.servers.addresses) as child:
-            self._await_ready(child)
+            self._await_ready(child, self.case.topics)
             before = cpu_seconds(child.pid)
             time.sleep(IDLE_SECONDS)
             share = (cpu_seconds(child.pid) - before) / IDLE_SECONDS
+            threads = count_threads(child.pid)
             self.servers.load(1)
             self._await_finished(child, 1)
-            return {"core_percent": 100 * share, "peak_mib": child.peak_mib()}
+            return {"core_percent": 100 * share, "peak_mib": child.peak_mib(), "threads": threads}
 
     def publish(self) -> Figures:
         with self._contender(self.servers.addresses) as child:
@@ -141,8 +177,12 @@ class Trial:
         return figures
 
     def _contender(self, addresses: list[str], work: str = "") -> Child:
+        job = json.dumps(dataclasses.asdict(self._job(addresses, work)))
+        return Child([self.python, "-m", "benchmarks.contenders", job], self.case.time_limit)
+
+    def _job(self, addresses: list[str], work: str = "") -> Job:
         case = self.case
-        job = Job(
+        return Job(
             library=library_of(self.entry),
             work=work or self.entry.partition(":")[2] or case.work,
             addresses=addresses,
@@ -153,11 +193,11 @@ class Trial:
             ca_file=self.servers.ca_file,
             pause=case.pause,
             live=bool(case.rate),
-            overlapping=bool(case.round_trip) or case.burst > 1,
+            overlapping=bool(case.round_trip) or case.burst > 1 or case.rate > 3000,
             time_limit=2 * case.time_limit,
+            topics=case.topics,
+            busy_threads=case.busy_threads,
         )
-        command = [self.python, "-m", "benchmarks.contenders", json.dumps(dataclasses.asdict(job))]
-        return Child(command, case.time_limit)
 
     def _command(self, table: dict[str, list[str]]) -> list[str]:
         address, topic = self.servers.addresses[0], self.servers.topic
@@ -195,8 +235,9 @@ class Trial:
             time.sleep(POLL_INTERVAL)
         _expect("was offered", self.servers.waiting(), total)
 
-    def _await_ready(self, child: Child) -> None:
-        child.wait_until(self.servers.has_ready_consumer, "subscribe")
+    def _await_ready(self, child: Child, connections: int = 1) -> None:
+        ready = self.servers.count_ready_connections
+        child.wait_until(lambda: ready() >= connections, "subscribe")
         time.sleep(SETTLE_SECONDS)
 
     def _await_finished(self, child: Child, total: int) -> None:

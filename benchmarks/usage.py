@@ -20,6 +20,10 @@ def peak_mib(pid: int) -> float:
     return int(_status(pid)["VmHWM"].split()[0]) / 1024
 
 
+def count_threads(pid: int) -> int:
+    return int(_status(pid)["Threads"])
+
+
 def children_named(name: str) -> list[int]:
     """Return the ids of this process's children that run the program of that name."""
     found = []

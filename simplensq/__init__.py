@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from simplensq.backoff import Backoff
 from simplensq.client import Client
-from simplensq.consuming.message import Batch, Message
 from simplensq.errors import (
     AuthError,
+    BacklogError,
     ConnectError,
     NSQError,
     ProtocolError,
@@ -18,20 +18,21 @@ from simplensq.errors import (
     TLSError,
 )
 from simplensq.events import Event
+from simplensq.message import Batch, Message
 from simplensq.publishing.pipeline import Pipeline
 from simplensq.version import __version__
 
 # A program that publishes once and exits should not wait for these to load.
 if TYPE_CHECKING:
     from simplensq.bus import Bus
-    from simplensq.consuming.feed import NodeStats, Stats
-    from simplensq.consuming.subscription import Subscription
+    from simplensq.consumer.consumer import NodeStats, Stats
+    from simplensq.consumer.subscription import Subscription
 else:
     _HOMES = {
         "Bus": "bus",
-        "NodeStats": "consuming.feed",
-        "Stats": "consuming.feed",
-        "Subscription": "consuming.subscription",
+        "NodeStats": "consumer.consumer",
+        "Stats": "consumer.consumer",
+        "Subscription": "consumer.subscription",
     }
 
     def __getattr__(name: str) -> object:
@@ -42,6 +43,7 @@ else:
 
 __all__ = [
     "AuthError",
+    "BacklogError",
     "Backoff",
     "Batch",
     "Bus",

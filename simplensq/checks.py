@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Sequence
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -46,6 +46,21 @@ def instance(name: str, value: object, kind: type | tuple[type, ...], wording: s
     """Refuse a ``value`` of the wrong type, without quoting it: it may be a secret."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {wording}, not {type(value).__name__}")
+
+
+class NotRun(TypeError):
+    """A function of the user's returned something that would do its work later."""
+
+
+def has_run(name: str, result: object) -> None:
+    """Refuse a ``result`` that is an awaitable or a generator: the work in it has not been done."""
+    if isinstance(result, Awaitable | Generator | AsyncGenerator):
+        if isinstance(result, Coroutine):
+            result.close()  # Python would otherwise warn about the same mistake again.
+        raise NotRun(
+            f"{name} returned a {type(result).__name__} and so has not done its work; "
+            "use a plain function, or call asyncio.run() inside one"
+        )
 
 
 def function(name: str, value: object) -> None:

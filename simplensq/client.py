@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from simplensq import checks, process
 from simplensq.backoff import Backoff
-from simplensq.consuming.answers import Ledger, check_id
-from simplensq.consuming.message import Message, check_requeue
+from simplensq.consumer.acks import Ack, Action, Held, check_id
+from simplensq.consumer.ioloop import IOLoop
 from simplensq.errors import NSQError
 from simplensq.events import Event, Events
+from simplensq.message import Message, check_requeue
 from simplensq.net.dialer import Dialer
 from simplensq.publishing.arguments import (
     Body,
@@ -32,11 +33,11 @@ from simplensq.wire import commands
 if TYPE_CHECKING:
     import ssl
 
-    from simplensq.consuming.feed import Feed
-    from simplensq.consuming.subscription import Subscription
+    from simplensq.consumer.consumer import Consumer, Shared
+    from simplensq.consumer.subscription import Subscription
 
 _RECONNECT = Backoff()
-_MESSAGE_BACKOFF = Backoff(initial=0.2, maximum=10)
+_MESSAGE_BACKOFF = Backoff(initial=0.1, maximum=0.1)
 
 
 class Client:
@@ -111,14 +112,16 @@ class Client:
         )
         if on_event is not None:
             checks.function("on_event", on_event)
-        self._assemble(Dialer(settings, Events(on_event)))
+        self._assemble(Dialer(settings, Events(on_event)), IOLoop())
 
-    def _assemble(self, dialer: Dialer) -> None:
+    def _assemble(self, dialer: Dialer, ioloop: IOLoop) -> None:
         self._dialer = dialer
         self._pool = Pool(dialer)
-        self._ledger = Ledger()
-        self._held = self._ledger.held
-        self._feeds: process.Registry[Feed] = process.Registry()
+        self._ioloop = ioloop
+        self._held = Held(ioloop)
+        self._held_messages = self._held.messages
+        self._shared: Shared | None = None
+        self._consumers: process.Registry[Consumer] = process.Registry()
         self._pipelines: process.Registry[Pipeline] = process.Registry()
         self._closed = False
 
@@ -140,7 +143,8 @@ class Client:
     def for_node(self, nsqd: str) -> Client:
         """Return a new client with the same options, for this one node. Close it separately."""
         client = object.__new__(Client)
-        client._assemble(Dialer(self._dialer.settings.for_node(nsqd), self._dialer.events))
+        dialer = Dialer(self._dialer.settings.for_node(nsqd), self._dialer.events)
+        client._assemble(dialer, self._ioloop)
         return client
 
     def __enter__(self) -> Client:
@@ -163,9 +167,9 @@ class Client:
         with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
             steps.callback(self._dialer.events.flush)
             steps.callback(self._pool.close)
-            for feed in self._feeds:
-                feed.begin_close()  # All at once, so that they share one timeout.
-                steps.callback(feed.close)
+            for consumer in self._consumers:
+                consumer.begin_close()  # All at once, so that they share one timeout.
+                steps.callback(consumer.close)
             for pipeline in self._pipelines:
                 steps.callback(pipeline.flush)
 
@@ -218,6 +222,7 @@ class Client:
         dedupe: bool | Callable[[Message], Hashable] = False,
         sample_rate: int = 0,
         all_nodes: bool = False,
+        before_join: Callable[[str, str], object] | None = None,
     ) -> Subscription:
         """Join a channel, and return its messages to loop over. Nothing is fetched until then.
 
@@ -227,13 +232,14 @@ class Client:
         :param topic: A name or several. With lookupd, also a pattern over dot-separated names:
             ``*`` is one part and ``>`` is the rest.
         :param limit: End the loop after this many messages, and fetch no more than that.
-        :param idle_timeout: End the loop when the queue has been empty for this long. If no
-            node could be reached for that time, raise :class:`ConnectError` instead.
-        :param max_in_flight: The most unanswered messages, over all nodes.
-        :param auto_touch: Keep alive the message or batch that the loop body is working on.
-        :param backoff: How to slow down when messages keep failing; ``None`` not to.
-        :param max_attempts: With ``dead_letter``: a message that is requeued at this attempt or
-            a later one goes there instead, and is finished once that has succeeded.
+        :param idle_timeout: End the loop when the queue has been empty for this long. If some
+            node could not be checked, raise :class:`ConnectError` instead.
+        :param max_in_flight: The most unacknowledged messages, over all nodes.
+        :param auto_touch: Keep alive the message or batch that the loop body is working on, and
+            earlier ones for as long as some of those are still being acknowledged.
+        :param backoff: The waits between messages while every new one fails; ``None`` for none.
+        :param max_attempts: With ``dead_letter``: a message that has failed this many times goes
+            there, and is finished once that has succeeded. It may get one try more.
         :param dead_letter: A topic to publish the body to, or a function of the message.
         :param dedupe: Finish and skip repeats of recently finished messages. ``True`` compares
             ids; a function of the message gives another key, or ``None`` for no key.
@@ -241,11 +247,14 @@ class Client:
             channel.
         :param all_nodes: Join on every node that lookupd knows, creating the topic there, so
             that no first message waits for a lookup.
+        :param before_join: Called with a node's ``host:port`` and the topic before each attempt
+            to subscribe there, on a thread of its own. If it raises :class:`BacklogError`, the
+            node is left out until a later attempt.
         """
         # Imported here, so that a program that only publishes starts sooner.
-        from simplensq.consuming.feed import Feed
-        from simplensq.consuming.options import Options
-        from simplensq.consuming.subscription import Subscription
+        from simplensq.consumer.consumer import Consumer, Shared
+        from simplensq.consumer.options import Options
+        from simplensq.consumer.subscription import Subscription
 
         options = Options(
             topic,
@@ -260,32 +269,39 @@ class Client:
             dedupe=dedupe,
             sample_rate=sample_rate,
             all_nodes=all_nodes,
+            before_join=before_join,
         )
         if options.topics.patterns and not self._dialer.settings.lookupds:
             raise ValueError("a topic pattern needs lookupd, which knows what topics there are")
         if self._closed:
             raise NSQError("the client is closed")
 
-        feed = Feed(self._dialer, options, self._ledger, self.publish)
-        self._feeds.add(feed)
-        subscription = Subscription(feed)
-        feed.open()
+        shared = self._shared or Shared(self._dialer, self._ioloop, self._held)
+        with self._ioloop.lock:
+            shared = self._shared = self._shared or shared
+        consumer = Consumer(options, shared, self.publish)
+        self._consumers.add(consumer)
+        subscription = Subscription(consumer)
+        consumer.open()
         return subscription
 
     def finish(self, message_id: str) -> None:
         """Tell nsqd that a message has been dealt with.
 
-        Like every answer, it may come from any thread, also after the loop has ended, and is
-        on the wire within 50 ms. The first answer wins; a repeated or late one is ignored.
+        Like :meth:`requeue`, it may come from any thread, also after the loop has ended, and is
+        sent within 50 ms. The first of the two wins and a repeat is ignored, until the message is
+        yielded again: from then on, the id stands for the new delivery.
         """
         try:
-            # Python handles signals only around calls, and there is none until the answer is in.
-            parcel = self._held[message_id]._parcel
-            del self._held[message_id]
+            # Python handles signals around calls, and there is none until the id has been added.
+            acks = self._held_messages[message_id]._arrival.acks
+            del self._held_messages[message_id]
         except (KeyError, TypeError):
-            self._ledger.miss(message_id, finishing=True)
+            self._held.acknowledge_expired(Ack(Action.FINISH, message_id))
         else:
-            parcel.finish(message_id)
+            acks.finished.append(message_id)
+            if after_finish := acks.after_finish:
+                after_finish(message_id)
 
     def requeue(self, message_id: str, *, delay: float | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver a message again.
@@ -295,12 +311,12 @@ class Client:
         :param backoff: Whether this is a failure that should slow the subscription if it recurs.
         """
         check_requeue(delay, backoff)
-        if message := self._held.get(check_id(message_id)):
+        if message := self._held_messages.get(check_id(message_id)):
             message.requeue(delay=delay, backoff=backoff)
         else:
-            self._ledger.miss(message_id, finishing=False)
+            self._held.acknowledge_expired(Ack(Action.REQUEUE, message_id, delay, backoff))
 
     def touch(self, message_id: str) -> None:
         """Restart a message's timeout, up to nsqd's ``--max-msg-timeout`` after its delivery."""
-        if message := self._held.get(check_id(message_id)):
+        if message := self._held_messages.get(check_id(message_id)):
             message.touch()

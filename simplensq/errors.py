@@ -9,6 +9,7 @@
         ServerError
         ProtocolError
         PublishError
+        BacklogError
         RemoteError
         RequestTimeout      also a TimeoutError
 """
@@ -63,6 +64,10 @@ class PublishError(NSQError):
         super().__init__(message)
         self.confirmed = confirmed
         self.unconfirmed = list(unconfirmed)
+
+
+class BacklogError(NSQError):
+    """Watching a topic would destroy messages that are waiting for its first channel."""
 
 
 class RemoteError(NSQError):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 from typing import Literal, NamedTuple
 
 from simplensq import process, threads
@@ -12,6 +14,9 @@ from simplensq.errors import NSQError
 from simplensq.logs import log
 
 Kind = Literal["connected", "disconnected", "reconnected", "error", "closed"]
+
+LASTING_OUTAGE = 5.0
+"""Seconds after which an outage is worth a warning."""
 
 _BACKLOG = 10_000  # Events kept for a callback that is behind; the oldest go first.
 _FAREWELL = 0.2  # Seconds that closing waits for the callback.
@@ -34,6 +39,7 @@ class Events:
 
     def __init__(self, callback: Callable[[Event], object] | None) -> None:
         self._callback = callback
+        self._failing_since: dict[object, float] = {}
         self.after_fork()
         process.reset_after_fork(self)
 
@@ -43,10 +49,11 @@ class Events:
         self._thread: threads.Task | None = None
 
     def emit(self, kind: Kind, address: object, error: NSQError | None = None) -> None:
+        log.info("%s: %s", kind, error or address)
         if error is None:
-            log.info("%s: %s", kind, address)
+            self.note_recovery(address)
         else:
-            log.warning("%s: %s", kind, error)
+            self.note_failure(address, error)
         if self._callback is None:
             return
         with self._lock:
@@ -56,6 +63,17 @@ class Events:
                 self._thread.start()
             except RuntimeError as refusal:  # At exit, some Pythons start no thread.
                 log.debug("on_event was not called: %s", refusal)
+
+    def note_failure(self, address: object, error: NSQError) -> None:
+        """Warn once for each server that has been failing for longer than a restart takes."""
+        now = monotonic()
+        since = self._failing_since.setdefault(address, now)
+        if now - since >= LASTING_OUTAGE:
+            self._failing_since[address] = math.inf
+            log.warning("still failing after %.0f s: %s", now - since, error)
+
+    def note_recovery(self, address: object) -> None:
+        self._failing_since.pop(address, None)
 
     def flush(self) -> None:
         """Give the callback a moment to catch up."""

@@ -12,7 +12,8 @@ import _thread
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -44,14 +45,18 @@ class Task:
         self._started = False
         self._claim = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._ident: int | None = None
         self._ended: SimpleQueue[None] = SimpleQueue()
 
     def start(self) -> None:
-        """Start it. Doing so again, as after an interrupt, does nothing."""
+        """Start the call, or raise ``RuntimeError`` if the process can have no more threads.
+
+        A second call, as after an interrupt, does nothing.
+        """
         if not self._started:
             process.hook_worker_exit()
             if threading.current_thread() is threading.main_thread():
-                _thread.start_new_thread(self._launch, ())
+                _thread.start_new_thread(self._launch_or_run, ())
             else:
                 self._launch()
             self._started = True
@@ -60,7 +65,7 @@ class Task:
         return self._call is not None and self._pid == os.getpid()
 
     def is_current(self) -> bool:
-        return self._thread is threading.current_thread()
+        return self._ident == _thread.get_ident() and self._call is not None
 
     def join(self, timeout: float = math.inf) -> None:
         """Wait for its end, unless this is the task's own thread."""
@@ -79,19 +84,25 @@ class Task:
             try:
                 self._thread.start()
             except RuntimeError:
-                self._end()
+                self._claim.release()
                 raise
 
+    def _launch_or_run(self) -> None:
+        """Start a named thread. If there is no room for one, make the call on this thread."""
+        try:
+            self._launch()
+        except RuntimeError:
+            if self._claim.acquire(blocking=False):
+                self._run()
+
     def _run(self) -> None:
+        self._ident = _thread.get_ident()
         try:
             if self._call:
                 self._call[0](*self._call[1])
         finally:
-            self._end()
-
-    def _end(self) -> None:
-        self._call = None
-        self._ended.put(None)
+            self._call = None
+            self._ended.put(None)
 
 
 class Timer(Task):
@@ -116,3 +127,33 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> Task:
     task = Task(name, target, *args)
     task.start()
     return task
+
+
+def call_for_each(function: Callable[[_T], object], items: Iterable[_T], *, at_once: int) -> None:
+    """Call ``function`` on each item, on this thread and on as many others as can be started.
+
+    After an exception no further call begins, and the exception is raised here.
+    """
+    remaining = deque(items)
+    errors: list[Exception] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                item = remaining.popleft()
+            except IndexError:
+                return
+            try:
+                function(item)
+            except Exception as error:
+                errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):
+        for _ in range(min(at_once, len(remaining)) - 1):
+            helpers.append(spawn("request", work))
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]

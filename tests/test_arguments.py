@@ -186,8 +186,9 @@ def test_from_env_reads_the_secret(make_cluster, topic, monkeypatch):
 
 def test_the_public_names():
     assert sorted(simplensq.__all__) == [
-        *("AuthError", "Backoff", "Batch", "Bus", "Client", "ConnectError", "Event", "Message"),
-        *("NSQError", "NodeStats", "Pipeline", "ProtocolError", "PublishError", "RemoteError"),
-        *("RequestTimeout", "ServerError", "Stats", "Subscription", "TLSError", "__version__"),
+        *("AuthError", "BacklogError", "Backoff", "Batch", "Bus", "Client", "ConnectError"),
+        *("Event", "Message", "NSQError", "NodeStats", "Pipeline", "ProtocolError"),
+        *("PublishError", "RemoteError", "RequestTimeout", "ServerError", "Stats", "Subscription"),
+        *("TLSError", "__version__"),
     ]
     assert all(hasattr(simplensq, name) for name in simplensq.__all__)

@@ -7,6 +7,7 @@ leave the test run's own locks held.
 import faulthandler
 import inspect
 import itertools
+import logging
 import random
 import signal
 import subprocess
@@ -297,6 +298,8 @@ def _unless_interrupt(unraisable):
 
 def play(scenario, tcp_address, http_address, seed, compression=""):
     dice = random.Random(seed)
+    # The scenarios give the client good reasons to warn. Only its own crashes reach stderr.
+    logging.getLogger("simplensq").addFilter(lambda record: record.exc_info)
     sys.unraisablehook = _unless_interrupt
     interrupter = Interrupter(random.Random(seed))
     # A client that is kept off the CPU must not take that for a fault and refuse good messages.

@@ -113,9 +113,8 @@ def test_publishing_imports_nothing_heavy_and_the_library_keeps_to_itself(make_c
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         nsq.publish(topic, "x")
         print(*{"requests", "ssl", "snappy", "tqdm", "inspect", "logging"} & sys.modules.keys())
-        import logging
         sys.stderr = sys.stdout
-        nsq.subscribe(topic, "c", limit=1).run(lambda message: 1 / 0)
+        nsq.subscribe(topic, "c", limit=1).run(lambda message: None)
         assert handlers == [signal.getsignal(number) for number in signal.valid_signals()]
     """)  # fmt: skip
     assert output == "\n"

@@ -10,6 +10,7 @@ CHANNEL = "bench"
 MAX_IN_FLIGHT = 2500
 LARGEST_OUTPUT_BUFFER = 64 * 1024
 LIST_LENGTH = 1000
+BUSY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,17 @@ class Job:
     overlapping: bool
     """Whether they arrive less than a round trip apart."""
     time_limit: int
+    topics: int
+    busy_threads: int
+
+    @property
+    def warm_up(self) -> int:
+        """How many live messages come before the `count` that are timed."""
+        return self.count // 8 if self.live else 0
+
+    @property
+    def topic_names(self) -> list[str]:
+        return [self.topic, *(f"{self.topic}.{number}" for number in range(1, self.topics))]
 
     @property
     def features(self) -> dict[str, int]:

@@ -1,11 +1,12 @@
 """The clock, the loop body and the report: the same for every contender."""
 
 import json
+import threading
 import time
 from collections.abc import Callable
 
 from benchmarks.bodies import STAMP_SIZE
-from benchmarks.contenders.job import Job
+from benchmarks.contenders.job import BUSY_SECONDS, Job
 
 Handler = Callable[[bytes], None]
 
@@ -20,14 +21,15 @@ class Meter:
     def start(self) -> None:
         self._wall, self._cpu = time.perf_counter(), time.process_time()
 
-    def stop(self) -> None:
+    def stop(self, count: int | None = None) -> None:
         seconds, cpu = time.perf_counter() - self._wall, time.process_time() - self._cpu
-        report = {"seconds": seconds, "cpu": cpu, "latencies": self._latencies}
+        report = {"seconds": seconds, "cpu": cpu, "latencies": self._latencies, "count": count}
         print(json.dumps(report), flush=True)
 
     def start_consuming(self) -> Handler:
         """Start the clock, and return a loop body that stops it at the job's last message."""
         left, pause, latencies = self._job.count, self._job.pause, self._latencies
+        warm_up = self._job.warm_up
 
         def count(body: bytes) -> None:
             nonlocal left
@@ -41,10 +43,25 @@ class Meter:
             count(body)
 
         def time_and_count(body: bytes) -> None:
-            latencies.append(time.monotonic_ns() - int(body[:STAMP_SIZE]))
-            count(body)
+            nonlocal warm_up
+            if warm_up:
+                warm_up -= 1
+                self.start()
+            else:
+                latencies.append(time.monotonic_ns() - int(body[:STAMP_SIZE]))
+                count(body)
+
+        def spin() -> None:
+            while time.perf_counter() < self._wall + BUSY_SECONDS:
+                sum(number * number for number in range(1000))
+
+        def spin_and_stop() -> None:
+            spin()
+            self.stop(self._job.count - left)
 
         self.start()
+        for number in range(self._job.busy_threads):
+            threading.Thread(target=spin if number else spin_and_stop, daemon=True).start()
         if self._job.live:
             return time_and_count
         return sleep_and_count if pause else count

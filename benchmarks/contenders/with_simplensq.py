@@ -95,3 +95,11 @@ def listen(job: Job, meter: Meter) -> None:
         bus = simplensq.Bus(nsq)
         bus.listen(job.topic, lambda value: value)
         bus.run()
+
+
+def bus(job: Job, meter: Meter) -> None:
+    handle = meter.start_consuming()
+    with _client(job) as nsq, simplensq.Bus(nsq, group=CHANNEL) as bus:
+        for subject in job.topic_names:
+            bus.process(subject, lambda value, subject: handle(value))
+        bus.run()

@@ -37,6 +37,9 @@ def check(status: int, body: bytes) -> None:
     """Raise ``ServerError`` if the answer is a refusal."""
     if status == 200:
         return
+    if body.startswith(b"NOK - "):  # This is nsqd's answer to /ping after a disk error.
+        reason = repr(body[6:300])[2:-1]
+        raise ServerError(f"it is unhealthy ({reason}); check its disk", f"HTTP_{status}")
     try:
         message = _expect("its answer", _parse(body), dict)
     except ProtocolError:
@@ -98,14 +101,16 @@ def stats(body: bytes) -> Stats:
 
 def _producer(entry: _Object) -> Producer:
     host = _field(entry, "broadcast_address", str).removeprefix("[").removesuffix("]")
-    topics = zip_longest(_items(entry, "topics", str), _items(entry, "tombstones", bool))
+    pairs = zip_longest(_items(entry, "topics", str), _items(entry, "tombstones", bool))
+    topics = {name: gone for name, gone in pairs if name and names.is_valid(name)}
     producer = Producer(
         broadcast_address=host,
         tcp_port=addresses.make(host, _field(entry, "tcp_port", int)).port,
         http_port=addresses.make(host, _field(entry, "http_port", int)).port,
         hostname=_field(entry, "hostname", str),
         version=_field(entry, "version", str),
-        topics=tuple(name for name, gone in topics if name and names.is_valid(name) and not gone),
+        topics=tuple(name for name, gone in topics.items() if not gone),
+        tombstoned=tuple(name for name, gone in topics.items() if gone),
     )
     addresses.tcp(producer.tcp_address)
     return producer

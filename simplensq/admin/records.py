@@ -18,6 +18,8 @@ class Producer:
     version: str
     topics: tuple[str, ...]
     """Its topics that are not tombstoned. Only ``nodes()`` fills this in."""
+    tombstoned: tuple[str, ...] = ()
+    """Its other topics. Only ``nodes()`` fills this in."""
 
     @property
     def tcp_address(self) -> str:

@@ -140,16 +140,11 @@ class LookupdAdmin(_Admin):
 
     def lookup(self, topic: str) -> list[Producer]:
         """Return the nodes that have the topic: none, if the topic is unknown."""
-        try:
-            return self._producers("/lookup", **_checked(topic=topic))
-        except ServerError as error:
-            if error.code != "TOPIC_NOT_FOUND":
-                raise
-            return []
+        return self._producers("/lookup", **_checked(topic=topic))[0]
 
     def nodes(self) -> list[Producer]:
         """Return every registered nsqd, with its topics."""
-        return self._producers("/nodes")
+        return self._producers("/nodes")[0]
 
     def topics(self) -> list[str]:
         """Return the names of all known topics."""
@@ -173,11 +168,17 @@ class LookupdAdmin(_Admin):
         query = _checked(topic=topic)
         self._call("POST", "/topic/tombstone", answers.done, node=advertised, **query)
 
-    def _producers(self, path: str, **query: str) -> list[Producer]:
-        usable, faults = self._call("GET", path, answers.producers, **query)
+    def _producers(self, path: str, **query: str) -> tuple[list[Producer], list[str]]:
+        """Return the nodes with a usable address, and what is wrong with each of the others."""
+        try:
+            usable, faults = self._call("GET", path, answers.producers, **query)
+        except ServerError as error:
+            if error.code != "TOPIC_NOT_FOUND":
+                raise
+            return [], []
         if faults:
             _warn_once(self.url, len(faults), faults[0])
-        return usable
+        return usable, faults
 
 
 def _checked(**named: str) -> dict[str, str]:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from simplensq import checks, process, threads
+from simplensq import checks, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.bus.registration import Registration
 from simplensq.bus.requester import Requester
-from simplensq.bus.responder import Responder, answer
+from simplensq.bus.responder import Responder
 from simplensq.client import Client
-from simplensq.consuming.message import Message
-from simplensq.consuming.topics import Topics
+from simplensq.consumer.options import Topics
 from simplensq.errors import NSQError
-from simplensq.logs import log
+from simplensq.logs import RateLimitedLog, log
+from simplensq.message import Message
 from simplensq.wire import names
 
 _LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.
@@ -50,7 +50,7 @@ class Bus:
         self._responder = Responder(client)
         self._lock = threading.RLock()  # Keeps registrations in step with dispatching.
         self._registrations: dict[int, Registration] = {}
-        self._ending: process.Registry[Registration] = process.Registry()
+        self._log = RateLimitedLog()
         self._answering = threading.local()  # The listener that this thread is running.
         self._sids = itertools.count(1)
         self._background: threads.Task | None = None
@@ -73,8 +73,8 @@ class Bus:
         """
         checks.function("handler", handler)
 
-        def handle(message: Message) -> None:
-            handler(envelope.load(message.body), message.topic)
+        def handle(message: Message) -> object:
+            return handler(envelope.load(message[1]), message.topic)
 
         return self._register(next(self._sids), subject, self._group, handle)
 
@@ -99,15 +99,16 @@ class Bus:
             checks.timeout("timeout", timeout)
         sid = next(self._sids)
 
-        def handle(message: Message) -> None:
+        def handle(message: Message) -> object:
             nonlocal left
             value = envelope.load(message.body)
             if (left := left - 1) == 0:
                 self.unsubscribe(sid)
             try:
-                handler(value, message.topic)
-            except Exception:
-                log.exception("a subscriber failed on %s", message.id)
+                return handler(value, message.topic)
+            except Exception as error:
+                self._log.error("a subscriber failed on %s", message.id, cause=error)
+                return None
 
         channel = f"{os.urandom(12).hex()}{names.EPHEMERAL}"
         return self._register(sid, subject, channel, handle, timeout)
@@ -145,7 +146,7 @@ class Bus:
         if topics and listener and (subject in topics.names or topics.matches(subject)):
             # A listener that asks itself would wait behind its own request.
             request = envelope.Request("", "", math.inf, envelope.load(envelope.dump(value)))
-            return envelope.load_reply(answer(listener, request)).result()
+            return envelope.load_reply(self._responder.answer(listener, request)).result()
         return self._requester.request(subject, value, timeout)
 
     def unsubscribe(self, sid: int) -> None:
@@ -153,7 +154,6 @@ class Bus:
         with self._lock:
             registration = self._registrations.pop(checks.integer("sid", sid), None)
         if registration:
-            self._ending.add(registration)
             registration.cancel()
 
     def run(self) -> None:
@@ -180,10 +180,9 @@ class Bus:
         self.stop()
         for sid in list(self._registrations):
             self.unsubscribe(sid)
-        if self._dispatcher.thread is not threading.current_thread():
+        if not self._dispatcher.is_in_handler():
             self._join_background()
-            for registration in self._ending:
-                registration.join()
+            self._dispatcher.join()
             self._release()
 
     def _register(
@@ -191,13 +190,14 @@ class Bus:
         sid: int,
         subject: str,
         channel: str,
-        handle: Callable[[Message], None],
+        handle: Callable[[Message], object],
         timeout: float | None = None,
     ) -> int:
         checks.instance("subject", subject, str, "a str")
         self._check_open()
         subscription = self._client.subscribe(subject, channel, all_nodes=True)
-        registration = Registration(subscription, handle, self._dispatcher, channel == _LISTENERS)
+        schedule = self._dispatcher.schedule
+        registration = Registration(subscription, handle, schedule, channel == _LISTENERS)
         with self._lock:
             self._registrations[sid] = registration
             if timeout is not None:

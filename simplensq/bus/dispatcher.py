@@ -3,99 +3,106 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from time import monotonic
-from typing import Literal
 
 from simplensq import process, threads
-
-_PATIENCE = 1.0  # How long a job waits for its turn before it is better given to someone else.
-
-
-class _Job:
-    def __init__(self, call: Callable[[], None], is_request: bool) -> None:
-        self.call = call
-        self.is_request = is_request
-        self.claim = threading.Lock()  # Goes to the dispatcher, or back to the job's owner.
-        self.outcome: SimpleQueue[Literal["ran", "refused", "run it yourself"]] = SimpleQueue()
+from simplensq.bus.registration import Registration
 
 
 class Dispatcher:
+    """The I/O thread says which registrations have messages, and they take turns."""
+
     def __init__(self) -> None:
         self.after_fork()
         process.reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()  # So that no job is queued once the last has been refused.
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._put_off: deque[_Job] = deque()
+        self._ready: SimpleQueue[Registration | None] = SimpleQueue()
+        self._postponed: deque[Registration] = deque()
+        self._listeners: list[threads.Task] = []
+        self._listener_error: BaseException | None = None
         self.is_open = False
         self.stopping = False
         self.thread: threading.Thread | None = None
 
-    def submit(self, call: Callable[[], None], is_request: bool) -> bool:
-        """Have ``call`` run, and wait for that. Return False if it could not start soon."""
-        job = _Job(call, is_request)
-        with self._lock:
-            if not self.is_open:
-                return False
-            self._jobs.put(job)
-        try:
-            outcome = job.outcome.get(timeout=_PATIENCE)
-        except Empty:
-            outcome = "refused" if job.claim.acquire(blocking=False) else job.outcome.get()
-        if outcome == "run it yourself":
-            call()
-        return outcome != "refused"
+    def schedule(self, registration: Registration) -> None:
+        """Give the registration a turn. Any thread may call this."""
+        self._ready.put(registration)
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """Make the dispatching thread look at what it is waiting for. Safe in a signal handler."""
-        self._jobs.put(None)
+        self._ready.put(None)
 
     def stop(self) -> None:
         self.stopping = True
-        self.nudge()
+        self.wake()
 
     def open(self) -> None:
-        with self._lock:
-            if self.is_open:
-                raise RuntimeError("the bus is already dispatching")
-            self.is_open = True
-
-    def run(self) -> None:
-        """Run jobs until ``stop()``."""
-        self.thread = threading.current_thread()
-        while not self.stopping:
-            job = self._put_off.popleft() if self._put_off else threads.wait_for(self._jobs)
-            if job and job.claim.acquire(blocking=False):
-                ran = False
-                try:
-                    job.call()
-                    ran = True
-                finally:
-                    job.outcome.put("ran" if ran else "refused")
-
-    def wait_in_handler(self, until: Callable[[], bool], deadline: float) -> None:
-        """Wait for a reply, while letting requests through: its sender may be asking us.
-
-        They run on their owners' threads. On this one, they would bury the waiting handler
-        under their own waits, and deadlock on any lock that it holds.
-        """
-        with suppress(Empty):
-            while not until() and monotonic() < deadline:
-                job = threads.wait_for(self._jobs, deadline)
-                if job and not job.is_request:
-                    self._put_off.append(job)
-                elif job and job.claim.acquire(blocking=False):
-                    job.outcome.put("run it yourself")
+        if self.is_open:
+            raise RuntimeError("the bus is already dispatching")
+        self.is_open = True
 
     def shut(self) -> None:
-        """Refuse the jobs that are waiting, and any that come."""
-        with self._lock:
-            self.is_open, self.stopping, self.thread = False, False, None
-            while self._put_off or not self._jobs.empty():
-                if job := self._put_off.popleft() if self._put_off else self._jobs.get():
-                    job.outcome.put("refused")
+        self.is_open = self.stopping = False
+
+    def is_in_handler(self) -> bool:
+        """Tell whether this thread is one that runs handlers."""
+        is_listener = any(task.is_current() for task in self._listeners)
+        return is_listener or self.thread is threading.current_thread()
+
+    def join(self) -> None:
+        """Wait until ``run`` has returned, on whichever thread it is, and every listener too."""
+        while self.thread:
+            time.sleep(0.005)
+        for task in self._listeners:
+            task.join()
+
+    def run(self) -> None:
+        """Run handlers until ``stop()``."""
+        self.thread = threading.current_thread()
+        ready, postponed = self._ready, self._postponed
+        try:
+            while not self.stopping:
+                if postponed:
+                    registration: Registration | None = postponed.popleft()
+                else:
+                    registration = threads.wait_for(ready) if ready.empty() else ready.get()
+                if registration:
+                    self._take_turn(registration)
+        finally:
+            self.thread = None
+        if error := self._listener_error:
+            self._listener_error = None
+            raise error
+
+    def wait_in_handler(self, until: Callable[[], bool], deadline: float) -> None:
+        """Wait for a reply, and meanwhile let listeners answer: its sender may be asking us.
+
+        They run on threads of their own. On this one, the waiting handler could not go on until
+        their own waits were over, and they would deadlock on any lock that it holds.
+        """
+        with suppress(Empty):
+            while not until() and time.monotonic() < deadline:
+                registration = threads.wait_for(self._ready, deadline)
+                if registration and not registration.is_listener:
+                    self._postponed.append(registration)
+                elif registration:
+                    self._listeners = [task for task in self._listeners if task.is_alive()]
+                    self._listeners.append(threads.spawn("listener", self._answer, registration))
+
+    def _take_turn(self, registration: Registration) -> None:
+        if registration.handle_next():
+            self._ready.put(registration)
+        elif registration.has_ended and not registration.is_cancelled:
+            self.stop()  # The client has been closed, so nothing more can come.
+
+    def _answer(self, registration: Registration) -> None:
+        try:
+            self._take_turn(registration)
+        except BaseException as error:  # An exit, for example. It is raised by ``run``.
+            self._listener_error = error
+            self.stop()

@@ -1,94 +1,97 @@
-"""One handler's subscription, and the thread that takes its messages to the dispatcher."""
+"""One handler and its subscription."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Generator
 from functools import partial
 
 from simplensq import threads
-from simplensq.bus.dispatcher import Dispatcher
 from simplensq.bus.envelope import Malformed
-from simplensq.consuming.message import Message
-from simplensq.consuming.subscription import Subscription
+from simplensq.consumer import workers
+from simplensq.consumer.subscription import Subscription
 from simplensq.errors import NSQError
-from simplensq.logs import log
+from simplensq.logs import RateLimitedLog
+from simplensq.message import Message
 
 _RETRY = 1.0
 
 
 class Registration:
-    """The thread waits while its message is handled, so the subscription sees the true pace."""
+    """It has no thread of its own. ``schedule`` asks the dispatcher to call ``handle_next``."""
 
     def __init__(
         self,
         subscription: Subscription,
-        handle: Callable[[Message], None],
-        dispatcher: Dispatcher,
+        handler: workers.Handler,
+        schedule: Callable[[Registration], None],
         is_listener: bool,
     ) -> None:
-        self._subscription = subscription
-        self._handle = handle
-        self._dispatcher = dispatcher
-        self._is_listener = is_listener
-        self._reader: threads.Task | None = None
-        self._cancelled = False
+        self.is_listener = is_listener
+        self.is_cancelled = self.has_ended = False
         self.timer: threads.Timer | None = None
+        self._subscription = subscription
+        self._handler = handler
+        self._schedule = partial(schedule, self)
+        self._messages: Generator[Message | None, None, None] | None = None
+        self._busy = threading.Lock()
+        self._was_called = False  # Another thread called ``handle_next`` while this one was busy.
+        self._log = RateLimitedLog()
 
     def resume(self) -> None:
         self._subscription.resume()
-        if self._reader is None or not self._reader.is_alive():
-            self._reader = threads.spawn("bus reader", self._read)
+        self._schedule()
 
     def pause(self) -> None:
         self._subscription.pause()
 
     def cancel(self) -> None:
         """Start the handler no more, and disconnect once it has returned."""
-        self._cancelled = True
+        self.is_cancelled = True
         self._subscription.stop()
         if self.timer:
             self.timer.cancel()
-        if self._reader is None or not self._reader.is_alive():
+        if not self._busy.locked():
             self._subscription.close()
 
-    def join(self) -> None:
-        if self._reader:
-            self._reader.join()
+    def handle_next(self) -> bool:
+        """Handle one message, and tell whether there may be more.
 
-    def _read(self) -> None:
-        while not self._cancelled:
-            try:
-                for message in self._subscription:
-                    if not self._dispatcher.submit(partial(self._run, message), self._is_listener):
-                        self._step_back(message)
-                break
-            except NSQError as error:
-                # The other handlers must go on, and this subscription is still dialling.
-                log.error("a bus subscription cannot be read: %s", error)
-                time.sleep(_RETRY)
-        if not self._cancelled:  # The client has been closed, so nothing more can come.
-            self._dispatcher.stop()
-        self._subscription.close()
-
-    def _step_back(self, message: Message) -> None:
-        """Leave the message to another instance, and take no more while this one is busy."""
-        message.requeue(delay=0, backoff=False)
-        dispatcher = self._dispatcher
-        while dispatcher.is_open and not self._cancelled:
-            if dispatcher.submit(lambda: None, self._is_listener):
-                return
-
-    def _run(self, message: Message) -> None:
-        if self._cancelled:
-            return  # Closing requeues it.
+        If another thread is in the handler, that thread looks for more afterwards.
+        """
+        self._was_called = True
+        if self.has_ended or not self._busy.acquire(blocking=False):
+            return False
+        message = None
         try:
-            self._handle(message)
+            self._was_called = False
+            if (message := self._take()) is not None:
+                workers.handle(message, self._handle)
+        finally:
+            self._busy.release()
+            if self.is_cancelled:
+                self._subscription.close()
+        return message is not None or self._was_called
+
+    def _take(self) -> Message | None:
+        self._messages = self._messages or self._subscription.poll(self._schedule)
+        try:
+            return next(self._messages)
+        except StopIteration:
+            self.has_ended = True
+        except BaseException as error:
+            self._messages = None
+            if not isinstance(error, NSQError):
+                raise
+            # The other handlers must go on, and this subscription is still trying to connect.
+            self._log.error("a bus subscription cannot be read: %s", error)
+            threads.Timer(_RETRY, self._schedule)
+        return None
+
+    def _handle(self, message: Message) -> object:
+        try:
+            return self._handler(message)
         except Malformed as error:
-            log.warning("%s is kept for later, as %s", message.id, error)
+            self._log.warning("%s is kept for later, as %s", message.id, error)
             message.requeue(backoff=False)
-        except Exception:
-            log.exception("the handler failed on %s, attempt %d", message.id, message.attempts)
-            message.requeue()
-        else:
-            message.finish()
+            return None

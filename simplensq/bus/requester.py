@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,9 +16,10 @@ from simplensq import process, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.client import Client
-from simplensq.consuming.subscription import Subscription
+from simplensq.consumer.subscription import Subscription
 from simplensq.errors import NSQError, RequestTimeout
-from simplensq.logs import log
+from simplensq.logs import RateLimitedLog
+from simplensq.message import Message
 from simplensq.wire import names
 
 
@@ -34,6 +35,7 @@ class Requester:
     def __init__(self, client: Client, dispatcher: Dispatcher) -> None:
         self._client = client
         self._dispatcher = dispatcher
+        self._log = RateLimitedLog()
         self.after_fork()
         process.reset_after_fork(self)
 
@@ -44,6 +46,8 @@ class Requester:
         self._lock = threading.RLock()
         self._connecting: threads.Task | None = None
         self._replies: Subscription | NSQError | None = None
+        self._messages: Iterator[Message | None] = iter(())
+        self._reading = threading.RLock()
         self.closed = False
 
     def request(self, subject: str, value: object, timeout: float) -> Any:
@@ -55,9 +59,9 @@ class Requester:
         if not isinstance(self._replies, Subscription):
             self._await_connection(timeout)
 
-        door: SimpleQueue[None] = SimpleQueue()
+        woken: SimpleQueue[None] = SimpleQueue()
         in_handler = self._dispatcher.thread is threading.current_thread()
-        wait = _Wait(self._dispatcher.nudge if in_handler else partial(door.put, None))
+        wait = _Wait(self._dispatcher.wake if in_handler else partial(woken.put, None))
         try:
             self._waits[request.id] = wait
             self._client.publish(subject, body)
@@ -65,7 +69,7 @@ class Requester:
                 self._dispatcher.wait_in_handler(lambda: wait.outcome is not None, deadline)
             else:
                 with suppress(Empty):
-                    threads.wait_for(door, deadline)
+                    threads.wait_for(woken, deadline)
         finally:
             self._waits.pop(request.id, None)
 
@@ -105,25 +109,31 @@ class Requester:
         except NSQError as error:
             self._replies = error
         else:
-            threads.spawn("bus replies", self._read, self._replies)
+            self._messages = self._replies.poll(self._read)
+            self._read()
             if self.closed:
                 self.close()
 
-    def _read(self, replies: Subscription) -> None:
+    def _read(self) -> None:
+        """Pass on the replies that have come. The I/O thread calls this, which saves a thread."""
         reason = NSQError("the bus or its client was closed before the reply came")
-        try:
-            for message in replies:
-                message.finish()
-                try:
-                    reply = envelope.load_reply(message.body)
-                except envelope.Malformed as error:
-                    log.warning("the reply %s is ignored, as %s", message.id, error)
-                else:
-                    self._settle(reply.id, reply)
-        except NSQError as error:
-            reason = error
-        replies.close()
-        self._replies = None
+        with self._reading:
+            try:
+                for message in self._messages:
+                    if message is None:
+                        return
+                    message.finish()
+                    try:
+                        reply = envelope.load_reply(message.body)
+                    except envelope.Malformed as error:
+                        self._log.warning("the reply %s is ignored, as %s", message.id, error)
+                    else:
+                        self._settle(reply.id, reply)
+            except NSQError as error:
+                reason = error
+        replies, self._replies = self._replies, None
+        if isinstance(replies, Subscription):
+            replies.close()
         for request_id in list(self._waits):
             self._settle(request_id, reason)
 

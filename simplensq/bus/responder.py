@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from simplensq import process, threads
+from simplensq import checks, process, threads
 from simplensq.bus import envelope
 from simplensq.client import Client
-from simplensq.consuming.message import Message
 from simplensq.errors import NSQError, PublishError, ServerError
-from simplensq.logs import log
+from simplensq.logs import RateLimitedLog
+from simplensq.message import Message
 from simplensq.wire import names
 
 Listener = Callable[[Any], object]
@@ -30,6 +30,7 @@ class Responder:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._log = RateLimitedLog()
         self._nodes: dict[str, Client] = {}
         self.after_fork()
         process.reset_after_fork(self)
@@ -42,12 +43,25 @@ class Responder:
     def respond(self, listener: Listener, message: Message) -> None:
         request = envelope.load_request(message.body)
         if time.time() >= request.expires:
-            log.warning("the request %s has expired, or a clock is wrong: not run", message.id)
+            self._log.warning(
+                "the request %s is not run: it expired, or a clock is wrong", message.id
+            )
             return
-        body = answer(listener, request)
+        body = self.answer(listener, request)
         if time.time() < request.expires:
             self._reply(message.nsqd, request, body)
             self._sweep_later(message.nsqd, request)
+
+    def answer(self, listener: Listener, request: envelope.Request) -> bytes:
+        """Run the listener, and return the body of the reply."""
+        try:
+            checks.has_run("the listener", value := listener(request.value))
+            return envelope.dump_answer(request.id, value)
+        except checks.NotRun:
+            raise
+        except Exception as error:
+            self._log.error("a listener failed, and its requester is told", cause=error)
+            return envelope.dump_failure(request.id, error)
 
     def close(self) -> None:
         with self._lock:
@@ -73,7 +87,7 @@ class Responder:
                 # The answer is too large, say. The requester should hear that, not silence.
                 client.publish(request.reply_to, envelope.dump_failure(request.id, error.__cause__))
         except PublishError as error:
-            log.error("a reply could not be sent: %s", error)
+            self._log.error("a reply could not be sent: %s", error)
 
     def _sweep_later(self, nsqd: str, request: envelope.Request) -> None:
         key = (nsqd, request.reply_to)
@@ -100,13 +114,4 @@ class Responder:
                     self._nodes[nsqd].subscribe(topic, f"sweep{names.EPHEMERAL}").close()
             except NSQError as error:
                 failed.add(nsqd)
-                log.warning("reply topics could not be swept: %s", error)
-
-
-def answer(listener: Listener, request: envelope.Request) -> bytes:
-    """Run the listener, and return the body of the reply."""
-    try:
-        return envelope.dump_answer(request.id, listener(request.value))
-    except Exception as error:
-        log.exception("a listener failed; its requester is told")
-        return envelope.dump_failure(request.id, error)
+                self._log.warning("reply topics could not be swept: %s", error)

@@ -12,7 +12,7 @@ from simplensq.net import sockets
 from simplensq.net.addresses import Address
 from simplensq.net.connection import Connection
 from simplensq.settings import Settings
-from simplensq.wire import handshake
+from simplensq.wire import handshake, names
 from simplensq.wire.refusals import AuthFailed, TLSNeeded
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ FAILURES = (OSError, EOFError, NSQError)
 
 # The largest buffer and the quickest flush that nsqd allows unless told otherwise.
 _OUTPUT_BUFFER = {"output_buffer_size": 65_536, "output_buffer_timeout": 25}
+_NSQD_HEARTBEAT_INTERVAL = 30
 
 
 def is_outage(error: NSQError) -> bool:
@@ -62,10 +63,11 @@ class Dialer:
         self, address: Address, deadline: float, topic: str, channel: str, sample_rate: int
     ) -> Connection:
         """Connect and join a channel."""
-        identity = {
-            "heartbeat_interval": round(self.settings.heartbeat_interval * 1000),
-            "sample_rate": sample_rate,
-        }
+        identity = {"sample_rate": sample_rate}
+        # nsqd checks an interval that is asked for against --max-heartbeat-interval, and does
+        # not check its own default.
+        if (interval := self.settings.heartbeat_interval) != _NSQD_HEARTBEAT_INTERVAL:
+            identity["heartbeat_interval"] = round(interval * 1000)
         return self._dial(address, deadline, identity, (topic, channel))
 
     def adapt(self, address: Address, error: Exception) -> bool:
@@ -105,7 +107,7 @@ class Dialer:
         while True:
             try:
                 return self._try(address, deadline, identity, subscription)
-            except FAILURES as error:
+            except Exception as error:  # Also a lack of threads or memory, which may pass.
                 if type(error) in lessons or not self.adapt(address, error):
                     raise self.diagnose(address, error) from error
                 lessons.add(type(error))
@@ -121,6 +123,10 @@ class Dialer:
         identity = {**settings.identity, **identity}
         if subscription and address not in self._limits_buffer:
             identity |= _OUTPUT_BUFFER
+            # An ephemeral channel keeps many slots free, so RDY cannot make nsqd flush.
+            # With deflate, output that is not buffered would wait in nsqd's compressor.
+            if subscription[1].endswith(names.EPHEMERAL) and not identity["deflate"]:
+                identity["output_buffer_size"] = -1
         tls = self._tls(address)
         sock = sockets.connect(address, deadline)
         connection = Connection(address, sock, settings.max_message_size)
@@ -170,4 +176,4 @@ class Dialer:
             return "no answer in time; it may be frozen, overloaded or behind a firewall"
         if isinstance(error, EOFError):
             return "it closed the connection"
-        return str(error)
+        return str(error) or repr(error)

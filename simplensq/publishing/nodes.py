@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from contextlib import suppress
 from time import monotonic
 
 from simplensq import threads
@@ -12,7 +13,7 @@ from simplensq.backoff import jittered
 from simplensq.errors import NSQError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
-from simplensq.net.discovery import Discovery, reachable
+from simplensq.net.lookupd import Lookups, reachable
 from simplensq.publishing.line import Line
 
 _LOOKUP_WAIT = 0.25  # After this, known nodes are tried again while the lookup goes on.
@@ -53,7 +54,7 @@ class Nodes:
         self._dialer = dialer
         self._events = dialer.events
         self._lock = threading.RLock()
-        self._discovery: Discovery[list[Address]] | None = None
+        self._discovery: Lookups[list[Address]] | None = None
         self._lookup_at = math.inf if settings.nsqds else -math.inf
         self.all = {address: Node(address) for address in settings.nsqds}
         self.healthy = tuple(self.all.values())
@@ -106,7 +107,8 @@ class Nodes:
                 if now >= node.probe_at:
                     node.probe_at = now + self._settings.timeout
                     if self.healthy:  # Otherwise the caller is about to dial it anyway.
-                        threads.spawn("probe", self._probe, node)
+                        with suppress(RuntimeError):  # With no thread to spare, try later.
+                            threads.spawn("probe", self._probe, node)
             self.review()
 
     def discover(self, deadline: float) -> list[NSQError]:
@@ -129,15 +131,11 @@ class Nodes:
             if node.close_idle():
                 self._events.emit("closed", node.address)
 
-    def _look_up(self) -> Discovery[list[Address]]:
+    def _look_up(self) -> Lookups[list[Address]]:
         settings = self._settings
         with self._lock:
-            self._discovery = self._discovery or Discovery(
-                self._dialer,
-                lambda admin: [reachable(n, settings) for n in admin.nodes()],
-                self.review,
-            )
-            self._discovery.refresh()
+            self._discovery = self._discovery or Lookups(self._dialer, self.review)
+            self._discovery.ask(lambda admin: [reachable(n, settings) for n in admin.nodes()])
             self._lookup_at = monotonic() + jittered(settings.poll_interval)
             return self._discovery
 

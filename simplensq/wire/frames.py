@@ -46,6 +46,12 @@ def read_stamp(stamp: bytes) -> tuple[int, int]:
     return _STAMP.unpack(stamp)
 
 
+def has_redeliveries(stamps: list[bytes]) -> bool:
+    """Tell whether any of these messages is past its first attempt."""
+    joined, count = b"".join(stamps), len(stamps)
+    return joined[9::10].count(1) < count or joined[8::10].count(0) < count
+
+
 class Parser:
     """Holds bytes until they make whole frames. Of no more use once it has raised."""
 

@@ -49,8 +49,7 @@ def greet(
         yield from _expect_ok(stream, flight)
 
     if offer.get("snappy") or offer.get("deflate"):
-        level = min(_number(offer, "deflate_level", 6), 9) if offer.get("deflate") else None
-        stream.upgrade(codecs.Snappy() if level is None else codecs.Deflate(level))
+        stream.upgrade(_codec(offer))
         yield from _expect_ok(stream)
 
     if offer.get("auth_required"):
@@ -108,6 +107,14 @@ def _parse_offer(response: bytes) -> dict[str, Any]:
     if not isinstance(offer, dict):
         raise ProtocolError(f"its answer to IDENTIFY is no JSON object: {response[:40]!r}")
     return offer
+
+
+def _codec(offer: Mapping[str, Any]) -> codecs.Layer:
+    if not offer.get("deflate"):
+        return codecs.Snappy()
+    if not offer.get("deflate_level"):  # nsqd 1.0 answers 0, whatever level it uses.
+        return codecs.Deflate(6)
+    return codecs.Deflate(min(_number(offer, "deflate_level", 6), 9))
 
 
 def _number(offer: Mapping[str, Any], name: str, default: int) -> int:

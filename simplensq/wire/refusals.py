@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from simplensq.errors import AuthError, NSQError, ServerError, TLSError
 
 
@@ -11,6 +13,32 @@ class TLSNeeded(TLSError):
 
 class AuthFailed(AuthError):
     """nsqd says the same whether its auth server rejects a secret or is down."""
+
+
+class FailedAck(NamedTuple):
+    """An error for a FIN, REQ or TOUCH. Only these leave the connection open."""
+
+    verb: str
+    nsqd_id: str
+    reason: str
+
+    @property
+    def is_pong(self) -> bool:
+        """Tell whether this is the reply to ``commands.PING``."""
+        return self.verb == "TOUCH" and not self.nsqd_id.strip("0")
+
+    @property
+    def is_lost(self) -> bool:
+        """Tell whether nsqd took a requeued message out of flight, and then could not store it."""
+        return self.verb == "REQ" and not self.reason.startswith(("ID ", "client does not own"))
+
+
+def failed_ack(frame: bytes) -> FailedAck | None:
+    """Parse an error such as ``E_FIN_FAILED FIN <id> failed <reason>``; return None for others."""
+    code, _, nsqd_id, _, reason, *_ = [*repr(frame[:300])[2:-1].split(" ", 4), *[""] * 4]
+    if code not in ("E_FIN_FAILED", "E_REQ_FAILED", "E_TOUCH_FAILED"):
+        return None
+    return FailedAck(code.split("_")[1], nsqd_id, reason)
 
 
 _MENDS = {

@@ -47,7 +47,7 @@ def test_a_message_that_always_fails_is_kept_and_slows_nothing(cluster, topic, c
                 if (good := good + 1) == 100:
                     break
     assert totals(cluster, topic)["depth"] == 1
-    assert "pauses" not in caplog.text
+    assert "keep failing" not in caplog.text
 
 
 def test_many_failures_slow_the_subscription_until_a_success(cluster, topic, caplog):
@@ -55,14 +55,12 @@ def test_many_failures_slow_the_subscription_until_a_success(cluster, topic, cap
     nsq.publish_many(topic, numbered(3000))
     with nsq.subscribe(topic, "c", backoff=Backoff(initial=0.2, maximum=0.3)) as messages:
         arrivals = []
-        for held in messages:
+        for held in itertools.islice(messages, 10):
             arrivals.append(time.monotonic())
             held.requeue(delay=0)
-            if caplog.text.count("fetching pauses") == 4:
-                break
             time.sleep(0.03)
-        assert len(arrivals) < 30
         assert all(b - a > 0.14 for a, b in itertools.pairwise(arrivals[-3:]))
+        assert caplog.text.count("keep failing") == 1
         loop = in_background(lambda: [m.finish() for m in itertools.islice(messages, 3000)])
         loop.result(20)  # One at a time, with those pauses, would take ten minutes.
 
@@ -74,7 +72,7 @@ def test_backoff_can_be_left_out(cluster, topic, caplog, option, blame):
     with nsq.subscribe(topic, "c", limit=200, backoff=option) as messages:
         for held in messages:
             held.requeue(delay=0, backoff=blame)
-    assert "pauses" not in caplog.text
+    assert "keep failing" not in caplog.text
 
 
 def test_a_dead_letter_topic_gets_what_has_had_its_attempts(cluster, topic):

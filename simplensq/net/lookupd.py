@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from simplensq import threads
-from simplensq.errors import NSQError
+from simplensq.errors import ConnectError, NSQError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 def reachable(producer: Producer, settings: Settings) -> Address:
-    """Return where to dial a node that lookupd lists."""
+    """Return where to connect to a node that lookupd lists."""
     advertised = addresses.tcp(producer.tcp_address)
     return settings.address_map.get(advertised, advertised)
 
@@ -35,19 +35,13 @@ class _Source(Generic[_T]):
         self.latest: tuple[float, _T | NSQError | None] = (-math.inf, None)  # Asked at; outcome.
 
 
-class Discovery(Generic[_T]):
-    """The latest answer of each lookupd to ``question``. Asks only when told to."""
+class Lookups(Generic[_T]):
+    """The latest answer of each lookupd. ``on_outcome`` is called after each answer or failure."""
 
-    def __init__(
-        self,
-        dialer: Dialer,
-        question: Callable[[LookupdAdmin], _T],
-        on_outcome: Callable[[], object],
-    ) -> None:
+    def __init__(self, dialer: Dialer, on_outcome: Callable[[], object]) -> None:
         settings = dialer.settings
         self._timeout = settings.timeout
         self._events = dialer.events
-        self._question = question
         self._on_outcome = on_outcome
         self._sources: list[_Source[_T]] = []
         for url in settings.lookupds:
@@ -55,13 +49,16 @@ class Discovery(Generic[_T]):
 
             self._sources.append(_Source(LookupdAdmin(url, timeout=settings.timeout)))
 
-    def refresh(self) -> None:
-        """Ask every lookupd that is not being asked already, each on a thread of its own."""
+    def ask(self, question: Callable[[LookupdAdmin], _T], since: float = math.inf) -> None:
+        """Ask each lookupd on a thread of its own, unless it is busy or was asked ``since``."""
         now = monotonic()
         for source in self._sources:
-            if source.busy_until < now:
+            if source.busy_until < now and source.latest[0] < since:
                 source.busy_until = now + 2 * self._timeout
-                threads.spawn("lookup", self._ask, source, now)
+                try:
+                    threads.spawn("lookup", self._ask, source, question, now)
+                except RuntimeError as error:
+                    self._record(source, now, ConnectError(f"lookupd {source.admin.url}: {error}"))
 
     def answers(self, since: float = -math.inf) -> list[_T]:
         """Return the good answers to questions asked from ``since`` on."""
@@ -90,14 +87,26 @@ class Discovery(Generic[_T]):
         all_sick = all(isinstance(outcome, NSQError) for outcome in waiting)
         return not waiting or (all_sick and bool(self.answers(since)))
 
-    def _ask(self, source: _Source[_T], asked_at: float) -> None:
+    def _ask(
+        self, source: _Source[_T], question: Callable[[LookupdAdmin], _T], asked_at: float
+    ) -> None:
         outcome: _T | NSQError
         try:
-            outcome = self._question(source.admin)
+            outcome = question(source.admin)
         except NSQError as error:
             outcome = error
-            if not isinstance(source.latest[1], NSQError):  # Say it once for each outage.
-                self._events.emit("error", source.admin.url, error)
+        except Exception as error:  # The process is short of memory, for example.
+            outcome = ConnectError(f"lookupd {source.admin.url}: {error!r}")
+        self._record(source, asked_at, outcome)
+
+    def _record(self, source: _Source[_T], asked_at: float, outcome: _T | NSQError) -> None:
+        url = source.admin.url
+        if not isinstance(outcome, NSQError):
+            self._events.note_recovery(url)
+        elif isinstance(source.latest[1], NSQError):  # There is one event for each outage.
+            self._events.note_failure(url, outcome)
+        else:
+            self._events.emit("error", url, outcome)
         source.latest = (asked_at, outcome)
         source.busy_until = -math.inf
         self._on_outcome()

@@ -2,52 +2,54 @@
 
 from __future__ import annotations
 
+import gc
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from types import FunctionType, ModuleType
 
-from simplensq import process
-from simplensq.consuming.message import Message
-from simplensq.logs import log
+from simplensq.consumer.ioloop import IOLoop
+from simplensq.logs import RateLimitedLog
+from simplensq.message import Message
 
 MAX_KEYS = 100_000
 MAX_SIZE = 32 << 20
+
+_MOST_PARTS = 1000
 
 
 class Dedupe:
     """Keeps whole keys, never digests: a false match would lose a message."""
 
-    def __init__(self, key: Callable[[Message], Hashable]) -> None:
+    def __init__(self, key: Callable[[Message], Hashable], ioloop: IOLoop) -> None:
         self._key = key
+        self._ioloop = ioloop
+        self._log = RateLimitedLog()
         self._yielded = _Recent()  # Message id to key.
         self._finished = _Recent()  # Key to itself.
-        self.after_fork()
-        process.reset_after_fork(self)
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
 
     def is_repeat(self, message: Message) -> bool:
         """Tell whether to skip it. A message with no key, or whose key fails, is never skipped."""
         try:
             key = self._key(message)
             hash(key)
-        except Exception:
-            log.exception("dedupe found no key for %s, so it is not skipped", message.id)
+        except Exception as error:
+            self._log.error("dedupe failed on %s, so it is not skipped", message.id, cause=error)
             return False
         if key is None:
             return False
-        with self._lock:
+        size = _size_of(key)
+        with self._ioloop.lock:
             if key in self._finished.items:
                 return True
-            self._yielded.put(message.id, key)
+            self._yielded.put(message.id, key, size)
         return False
 
     def finished(self, message_id: str) -> None:
-        with self._lock:
-            if (key := self._yielded.pop(message_id)) is not None:
-                self._finished.put(key, key)
+        with self._ioloop.lock:
+            key, size = self._yielded.pop(message_id)
+            if key is not None:
+                self._finished.put(key, key, size)
 
 
 class _Recent:
@@ -57,15 +59,25 @@ class _Recent:
         self.items: OrderedDict[Hashable, tuple[Hashable, int]] = OrderedDict()
         self._size = 0
 
-    def put(self, name: Hashable, value: Hashable) -> None:
+    def put(self, name: Hashable, value: Hashable, size: int) -> None:
         self.pop(name)
-        size = sys.getsizeof(value)
         self.items[name] = value, size
         self._size += size
         while len(self.items) > MAX_KEYS or (self._size > MAX_SIZE and self.items):
             self.pop(next(iter(self.items)))
 
-    def pop(self, name: Hashable) -> Hashable:
+    def pop(self, name: Hashable) -> tuple[Hashable, int]:
         value, size = self.items.pop(name, (None, 0))
         self._size -= size
-        return value
+        return value, size
+
+
+def _size_of(key: object) -> int:
+    """Return the bytes that a key keeps alive, such as those of a body inside a tuple."""
+    if type(key) in (str, bytes, int):
+        return sys.getsizeof(key)
+    parts = [key]
+    for part in parts:
+        if len(parts) < _MOST_PARTS and not isinstance(part, type | ModuleType | FunctionType):
+            parts += part if isinstance(part, Message) else gc.get_referents(part)
+    return sum(sys.getsizeof(part) for part in parts if not isinstance(part, type))

@@ -1,0 +1,212 @@
+"""One subscribed connection, which the I/O loop reads and writes without blocking."""
+
+from __future__ import annotations
+
+import math
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from simplensq.consumer.rdy import Window
+from simplensq.errors import NSQError, ProtocolError, ServerError
+from simplensq.net import connection as net
+from simplensq.net.addresses import Address
+from simplensq.wire import commands, frames, refusals
+
+_STRAGGLER_WAIT = 0.03
+_HAND_BACK_PAUSE = 0.05  # Seconds after which an error for an earlier hand-back would have come.
+_LARGEST_HAND_BACK = 128
+
+
+class Target(NamedTuple):
+    """A topic on one nsqd."""
+
+    address: Address
+    topic: str
+
+
+class Connection:
+    """Its methods raise one of ``dialer.FAILURES`` when the connection has failed.
+
+    :param unwritten: The connection enters itself here when it has commands to write.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        channel: str,
+        transport: net.Connection,
+        unwritten: dict[Connection, None],
+        now: float,
+    ) -> None:
+        transport.socket.setblocking(False)
+        self.target = target
+        self.socket = transport.socket
+        self.terms = transport.terms
+        self.id_suffix = f"@{target.address}/{target.topic}/{channel}"
+        self.window = Window(transport.terms.max_rdy, min(transport.round_trip, 0.2))
+        self.is_open = True
+        """It can still carry acknowledgements."""
+        self.is_closing = False
+        self.close_confirmed = False
+        self.awaits_writable = False
+        self.write_error: NSQError | None = None
+        """Why nsqd could not store a requeued message, if that has happened."""
+        self.pong_at = -math.inf
+        self._transport = transport
+        self._unwritten = unwritten
+        self._commands: list[bytes] = []
+        self._output = bytearray()
+        self._sent_rdy = 0
+        self._heard_at = self._spoke_at = now
+        self._pings = 0
+        self._pong_deadline = math.inf
+        self._handed_back_at = -math.inf
+        self._hand_back_step = self._hand_back_left = 1
+        self._requeue_on_close: list[str] = []
+
+    def read(self, now: float, buffer: memoryview) -> Iterator[frames.Frames]:
+        """Read once. The replies that are yielded are errors for FIN, REQ or TOUCH."""
+        try:
+            data = self._transport.receive_through(buffer)
+        except BlockingIOError:
+            return
+        self._heard_at = now
+        for read in self._transport.stream.frames(data):
+            if read.replies:
+                read.replies[:] = [each for each in read.replies if not self._handle(each, now)]
+            yield read
+
+    def send(self, command: bytes) -> None:
+        self._commands.append(command)
+        self._unwritten[self] = None
+
+    @property
+    def has_output(self) -> bool:
+        """Tell whether the socket has not taken all that was written."""
+        return bool(self._output)
+
+    def write(self, now: float) -> None:
+        """Write as much as the socket takes."""
+        pending, rdy = self._commands, self.window.rdy
+        if rdy != self._sent_rdy:
+            # In this order, nsqd never has more free slots in between than it has afterwards.
+            pending.insert(0 if rdy < self._sent_rdy else len(pending), commands.rdy(rdy))
+            self._sent_rdy = rdy
+        if pending and self.is_open:
+            self._output += self._transport.stream.encode(b"".join(pending))
+            self._spoke_at = now
+        pending.clear()
+        if self._output:
+            try:
+                del self._output[: self.socket.send(self._output)]
+            except BlockingIOError:
+                return
+
+    def ping(self, deadline: float = math.inf) -> None:
+        """Make nsqd reply. It counts as lost if it has not done so by the deadline."""
+        self.send(commands.PING)
+        self._pings += 1
+        self.pong_at, self._pong_deadline = math.inf, min(self._pong_deadline, deadline)
+
+    def check_heartbeat(self, now: float, interval: float) -> None:
+        if now > min(self._heard_at + 1.75 * interval, self._pong_deadline):
+            raise TimeoutError
+        # Heartbeats can be stuck behind a backlog, so replying to them is not enough.
+        if now > self._spoke_at + 1.25 * interval:
+            self.send(commands.NOP)
+
+    def may_hand_back(self, now: float) -> bool:
+        """Tell whether one more message may be handed back now, and count it if so.
+
+        nsqd destroys a requeued message that it cannot store. So messages go back in growing
+        steps, and each step waits until a ping has shown that the one before caused no error.
+        """
+        if self.write_error or self._pings:
+            return False
+        if now > self._handed_back_at + _HAND_BACK_PAUSE + 2 * self.window.round_trip:
+            self._hand_back_step = self._hand_back_left = 1
+        self._handed_back_at = now
+        self._hand_back_left -= 1
+        return self._hand_back_left >= 0
+
+    def confirm_hand_back(self) -> None:
+        """Ask for the next step, if ``may_hand_back`` has had to say no."""
+        if self._hand_back_left < 0:
+            self._hand_back_step = min(4 * self._hand_back_step, _LARGEST_HAND_BACK)
+            self._hand_back_left = self._hand_back_step
+            self.ping()
+
+    def begin_close(self, now: float, timeout: float, message_ids: list[str]) -> None:
+        """Start to close, so that no acknowledgement is lost and no message is left to time out.
+
+        1. Send RDY 0, the acknowledgements, a REQ for one of ``message_ids``, and CLS.
+        2. Once nsqd confirms, and unless that REQ failed, requeue the others.
+        3. A busy nsqd can send one more message even then. So if any was asked for, wait for it,
+           and wait longer if nsqd has been slow.
+        4. Half-close, and read to the end. Closing with data unread would reset the connection,
+           and nsqd would lose the commands that it has not yet read.
+        """
+        self.is_closing = True
+        self._close_began_at, self._close_deadline = now, now + timeout
+        self._half_close_at: float | None = None
+        self._requeue_now(message_ids[:1])
+        self._requeue_on_close += message_ids[1:]
+        self.send(commands.CLS)
+
+    def requeue_on_close(self, message_ids: list[str]) -> None:
+        """Requeue messages that have arrived since ``begin_close``."""
+        self._requeue_on_close += message_ids
+
+    def continue_close(self, now: float) -> float:
+        """Take the next step in closing, and return when to call this again."""
+        is_overdue = now >= self._close_deadline
+        if self.close_confirmed or is_overdue:
+            self._requeue_now(self._requeue_on_close)
+            self._requeue_on_close.clear()
+        self.write(now)
+        if is_overdue:
+            raise TimeoutError
+        if self.close_confirmed and not self._output and self.is_open:
+            if self._half_close_at is None:
+                wait = min(_STRAGGLER_WAIT + 2 * (now - self._close_began_at), 0.5)
+                self._half_close_at = now + wait * self.window.may_still_deliver
+            if now < self._half_close_at:
+                return min(self._half_close_at, self._close_deadline)
+            self.is_open = False
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+        return self._close_deadline
+
+    def close(self) -> None:
+        self.is_open = False
+        self._unwritten.pop(self, None)
+        self._transport.close()
+
+    def _requeue_now(self, message_ids: list[str]) -> None:
+        if not self.write_error:  # Otherwise they are safer in flight, until they time out.
+            for message_id in message_ids:
+                self.send(commands.req(message_id, 0))
+
+    def _handle(self, reply: frames.Reply, now: float) -> bool:
+        """Deal with a reply that concerns the connection, and tell whether this was one."""
+        if reply.is_error:
+            if (failed := refusals.failed_ack(reply.text)) is None:
+                raise refusals.explain(reply.text)
+            if failed.is_lost:
+                reason = f"nsqd {self.target.address} cannot store messages ({failed.reason})"
+                self.write_error = ServerError(reason, "E_REQ_FAILED")
+            if not failed.is_pong:
+                return False
+            self._pings = max(self._pings - 1, 0)
+            self._handed_back_at = now
+            if not self._pings:
+                self.pong_at, self._pong_deadline = now, math.inf
+        elif reply.text == frames.HEARTBEAT:
+            self.send(commands.NOP)
+        elif reply.text == frames.CLOSE_WAIT:
+            self.close_confirmed = True
+        else:
+            raise ProtocolError(f"it said {reply.text[:40]!r}, which answers nothing")
+        return True

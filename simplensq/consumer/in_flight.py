@@ -1,0 +1,381 @@
+"""The messages that nsqd is waiting to hear about, and the FIN, REQ and TOUCH commands for them."""
+
+from __future__ import annotations
+
+import math
+import sys
+import traceback
+from collections.abc import Collection
+from itertools import groupby, repeat
+from typing import NamedTuple
+
+from simplensq.consumer.acks import Ack, Acks, Action, Held
+from simplensq.consumer.buffer import Buffer, Entry, Reader
+from simplensq.consumer.connection import Connection
+from simplensq.consumer.keepalive import KeepAlive
+from simplensq.consumer.rdy import TIMEOUT_SCAN, Allocator
+from simplensq.consumer.retries import Retries, Verdict
+from simplensq.logs import log
+from simplensq.message import Message
+from simplensq.wire import commands, frames, refusals
+
+_TRANSIT = 0.05  # nsqd starts a message's timeout this long before we read it, at most.
+
+
+class Arrival:
+    """What the messages of one read share, so that each costs little more than its pair."""
+
+    is_surplus = False
+    """Its messages came although the loop had enough, because several nodes sent at once."""
+    return_at = math.inf
+    """When its messages are handed back, if no reader has taken them."""
+
+    def __init__(
+        self, connection: Connection, acks: Acks, ids: list[str], stamps: list[bytes], now: float
+    ) -> None:
+        self.connection = connection
+        self.acks = acks
+        self.received_at = now
+        self._ids = ids
+        self._stamps = stamps
+        self._index: dict[str, bytes] | None = None
+
+    def attempts(self, message_id: str) -> int:
+        return self._stamp(message_id)[1]
+
+    def timestamp(self, message_id: str) -> float:
+        return self._stamp(message_id)[0] / 1e9
+
+    def _stamp(self, message_id: str) -> tuple[int, int]:
+        if self._index is None:
+            self._index = dict(zip(self._ids, self._stamps, strict=True))
+        return frames.read_stamp(self._index[message_id])
+
+
+class Outcomes(NamedTuple):
+    """What the user made of messages since the last turn."""
+
+    successes: int = 0
+    failures: int = 0
+    failed_retries: int = 0
+    requeues: int = 0
+
+
+class InFlight:
+    """One subscription's messages, over all its connections. It belongs to the I/O thread.
+
+    Each is in ``table`` from when it is read until it is acknowledged or times out. It may be in
+    the buffer, or held by the user, or neither if an interrupt struck just as a reader took it.
+    """
+
+    def __init__(
+        self,
+        acks: Acks,
+        held: Held,
+        buffer: Buffer,
+        allocator: Allocator,
+        retries: Retries,
+        auto_touch: bool,
+    ) -> None:
+        self._acks = acks
+        self._held = held
+        self._buffer = buffer
+        self._allocator = allocator
+        self._retries = retries
+        self._auto_touch = auto_touch
+        self.table: dict[str, Arrival] = {}
+        self.keep_alive = KeepAlive()
+        self.finished = self.requeued = 0
+        self.acknowledged_at = -math.inf
+        self.has_stale_messages = False
+        """Messages have timed out before they could be read, so the network was stalled."""
+        self._touched_until: dict[str, float] = {}
+        self._passed: dict[str, Arrival] = {}  # As of the last sweep. See ``keepalive``.
+        self._timed_out: dict[str, tuple[Connection, float]] = {}  # nsqd may still take a FIN.
+        self._finished_late: set[str] = set()
+
+    def admit(self, connection: Connection, read: frames.Frames, now: float) -> list[Entry]:
+        """Record the messages of one read, and return those that are for the loop."""
+        ids = message_ids(connection, read)
+        arrival = Arrival(connection, self._acks, ids, read.stamps, now)
+        entries = list(zip(map(Message, zip(ids, read.bodies, strict=True)), repeat(arrival)))
+        self._allocator.received(connection.window, now, len(ids))
+        count = len(self.table)
+        recorded = list(map(self.table.setdefault, ids, repeat(arrival)))
+        if len(self.table) < count + len(ids):
+            entries = self._resolve_duplicates(entries, read.stamps, recorded)
+        if self._retries.watches_redeliveries and frames.has_redeliveries(read.stamps):
+            for message, _ in entries:
+                if (attempts := arrival.attempts(message.id)) != 1:
+                    message._verdict = self._retries.redelivered(message.id, attempts)
+        if self._held.expired and not self._held.expired.keys().isdisjoint(ids):
+            # The loop that is still working on the earlier delivery can acknowledge this one.
+            running = {m.id for r in self._buffer.readers.copy() for m in r.in_hand if m._expired}
+            entries = [
+                (message, arrival)
+                for message, _ in entries
+                if message.id not in running or message._verdict is Verdict.HOPELESS
+            ]
+        return entries
+
+    def collect(self, now: float) -> Outcomes:
+        """Turn the user's acknowledgements into commands."""
+        acks = self._acks
+        successes = len(acks.finished)
+        if successes:
+            self._finish(acks.finished[:successes])
+            del acks.finished[:successes]
+            self.acknowledged_at = now
+        if not acks.others:
+            return Outcomes(successes)
+        others = [acks.others.popleft() for _ in range(len(acks.others))]
+        if late_ids := {ack.message_id for ack in others if ack.expired}:
+            self._buffer.withdraw(lambda message, _: message.id in late_ids)
+        failures = failed_retries = 0
+        for ack in others:
+            if ack.action is Action.TOUCH:
+                self.touch(ack.message_id, now)
+                continue
+            self.acknowledged_at = now
+            if ack.expired:
+                self.keep_alive.acknowledged(now, now - ack.expired.received_at)
+            if ack.action is not Action.REQUEUE:
+                successes += ack.action is Action.FINISH
+                self._held.messages.pop(ack.message_id, None)  # It may have been yielded again.
+                self._finish([ack.message_id])
+            elif (tries := self._requeue_for_user(ack, now)) and ack.is_failure:
+                failures += tries == 1
+                failed_retries += tries > 1
+        requeues = sum(ack.action is Action.REQUEUE for ack in others)
+        return Outcomes(successes, failures, failed_retries, requeues)
+
+    def hand_back(self, entries: list[Entry]) -> None:
+        """Requeue messages that the user has not seen."""
+        for message, _ in entries:
+            if arrival := self._remove(message.id):
+                arrival.connection.send(commands.req(message.id, 0))
+
+    def touch(self, message_id: str, now: float) -> None:
+        """Restart a message's timeout, unless ``--max-msg-timeout`` would make that earlier."""
+        if arrival := self.table.get(message_id):
+            terms = arrival.connection.terms
+            until = min(now + terms.msg_timeout, arrival.received_at + terms.max_msg_timeout)
+            if until > self._deadline(message_id, arrival):
+                self._touched_until[message_id] = until
+                arrival.connection.send(commands.touch(message_id))
+
+    def sweep(self, now: float, readers: list[Reader], msg_timeout: float) -> tuple[float, int]:
+        """Touch the messages that are to be kept alive, and drop those that have timed out.
+
+        Return the next deadline, and how many timed out with nothing acknowledged meanwhile.
+        """
+        self._forget_timed_out(now)
+        in_hand = self._review_passed(now, readers, msg_timeout)
+        ageing = [
+            key
+            for key, arrival in self.table.items()
+            if self._deadline(key, arrival) < now + arrival.connection.terms.msg_timeout * 2 / 3
+        ]
+        kept = self._buffer.ids() if ageing else set()
+        if self._auto_touch:
+            kept.update(in_hand, self._passed if self.keep_alive.is_active else ())
+        timed_out, next_deadline = [], math.inf
+        # If the process dies, what was in hand then comes back after the others, and not with them.
+        for key in sorted(ageing, key=in_hand.__contains__):
+            if now >= self._deadline(key, self.table[key]) - _TRANSIT:
+                timed_out.append(key)
+                continue
+            if key in kept:
+                self.touch(key, now)
+            next_deadline = min(next_deadline, self._deadline(key, self.table[key]) - _TRANSIT)
+        return next_deadline, self._time_out(timed_out, now, in_hand)
+
+    def refused(self, connection: Connection, error: bytes) -> None:
+        """Take nsqd's error for a FIN, REQ or TOUCH."""
+        if (failed := refusals.failed_ack(error)) is None:
+            return
+        message_id = failed.nsqd_id + connection.id_suffix
+        self.finished -= failed.verb == "FIN"
+        if failed.verb == "FIN" and message_id in self._finished_late:
+            self._finished_late.remove(message_id)
+            self._acks.count_late(message_id)
+            return
+        if failed.is_lost:
+            self._acks.log.error(
+                "%s is lost: it was requeued, and %s. Prefetched messages are now kept. "
+                "Check the node's disk",
+                message_id,
+                connection.write_error,
+            )
+        else:
+            log.debug("nsqd refused %s for %s: %s", failed.verb, message_id, failed.reason)
+        # After a crash nsqd sends some messages twice, and counts the copy as in flight for ever.
+        self._allocator.mark_miscounted(connection.window)
+        arrival = self.table.get(message_id)
+        if failed.verb == "TOUCH" and arrival and arrival.connection is connection:
+            self._expire([message_id])
+
+    def abandon(self, connection: Connection) -> None:
+        """Give up the messages of a connection that has been lost."""
+        self._expire([key for key, each in self.table.items() if each.connection is connection])
+
+    def release_all(self, now: float) -> dict[Connection, list[str]]:
+        """Send the acknowledgements given so far, and return the other ids by connection."""
+        self._buffer.withdraw(lambda *_: True)
+        for key in self.table:  # This comes first, so that no acknowledgement can slip between.
+            self._held.expire(key, self._acks)
+        self.collect(now)
+        unacknowledged: dict[Connection, list[str]] = {}
+        for key in list(self.table):
+            if arrival := self._remove(key):
+                unacknowledged.setdefault(arrival.connection, []).append(key)
+        return unacknowledged
+
+    def _review_passed(
+        self, now: float, readers: list[Reader], msg_timeout: float
+    ) -> dict[str, Reader]:
+        """Find the messages that the loop has moved on from, and return those that are in hand."""
+        held, keep_alive = self._held.messages, self.keep_alive
+        for key, arrival in self._passed.items():
+            if key not in held and key not in self._held.expired:
+                keep_alive.acknowledged(now, now - arrival.received_at)
+        yielded = [item for item in self.table.items() if item[0] in held]
+        in_hand = {message.id: reader for reader in readers for message in reader.in_hand}
+        # The second look at ``held`` leaves out what was in hand at the first, and is done now.
+        self._passed = {key: each for key, each in yielded if key not in in_hand and key in held}
+        oldest = min((arrival.received_at for arrival in self._passed.values()), default=now)
+        keep_alive.review(now, self.finished + self.requeued, now - oldest, msg_timeout)
+        return in_hand
+
+    def _deadline(self, message_id: str, arrival: Arrival) -> float:
+        first = arrival.received_at + arrival.connection.terms.msg_timeout
+        return self._touched_until.get(message_id, first)
+
+    def _remove(self, message_id: str) -> Arrival | None:
+        self._touched_until.pop(message_id, None)
+        if arrival := self.table.pop(message_id, None):
+            self._allocator.acknowledged(arrival.connection.window, 1)
+        return arrival
+
+    def _finish(self, ids: list[str]) -> None:
+        start = 0
+        for arrival, group in groupby(map(self.table.pop, ids, repeat(None))):
+            run = ids[start : (start := start + len(list(group)))]
+            if arrival is None:
+                for message_id in run:
+                    self._finish_late(message_id)
+            else:
+                arrival.connection.send(commands.fin(run))
+                self._allocator.acknowledged(arrival.connection.window, len(run))
+                self.finished += len(run)
+        if self._touched_until:
+            for message_id in ids:
+                self._touched_until.pop(message_id, None)
+
+    def _finish_late(self, message_id: str) -> None:
+        """Send the FIN if nsqd may not have noticed the timeout yet. It says so if it has."""
+        connection, _ = self._timed_out.get(message_id, (None, 0))
+        if connection and connection.is_open:
+            connection.send(commands.fin([message_id]))
+            self._allocator.acknowledged_late(connection.window)
+            self._finished_late.add(message_id)
+            self.finished += 1
+        else:
+            self._acks.count_late(message_id)
+
+    def _requeue_for_user(self, ack: Ack, now: float) -> int:
+        """Return how often the message has been tried, or 0 if the requeue is too late."""
+        message_id = ack.message_id
+        is_yielded_again = ack.expired and message_id in self._held.messages
+        if is_yielded_again or not (arrival := self._remove(message_id)):
+            self._acks.count_late(message_id)
+            return 0
+        attempts = arrival.attempts(message_id)
+        delay = self._retries.requeued(now, message_id, attempts, ack.delay)
+        arrival.connection.send(commands.req(message_id, delay))
+        self.requeued += 1
+        return max(self._retries.tries(message_id, attempts), 1)
+
+    def _resolve_duplicates(
+        self, entries: list[Entry], stamps: list[bytes], recorded: list[Arrival]
+    ) -> list[Entry]:
+        """Keep one delivery of each message that was already in flight."""
+        arrival = entries[0][1]
+        self._allocator.mark_miscounted(arrival.connection.window)
+        kept: dict[str, tuple[Entry, int]] = {}
+        superseded = []
+        for entry, stamp, earlier in zip(entries, stamps, recorded, strict=True):
+            key, attempts = entry[0].id, frames.read_stamp(stamp)[1]
+            if key in kept:
+                self.has_stale_messages |= attempts > kept[key][1]
+                self._allocator.acknowledged(arrival.connection.window, 1)
+            elif earlier is arrival:
+                kept[key] = entry, attempts
+            elif attempts > earlier.attempts(key):  # The earlier one timed out without our knowing.
+                kept[key] = entry, attempts
+                superseded.append(key)
+            else:  # This is a copy from a disk queue that was replayed after a crash.
+                self._allocator.acknowledged(arrival.connection.window, 1)
+        self.has_stale_messages |= self._expire(superseded) > 0
+        self.table.update(dict.fromkeys(superseded, arrival))
+        return [entry for entry, _ in kept.values()]
+
+    def _expire(self, ids: Collection[str]) -> int:
+        """Drop messages that nsqd no longer waits for, and return how many were in the buffer."""
+        if not ids:
+            return 0
+        chosen = set(ids)
+        unread = self._buffer.withdraw(lambda message, _: message.id in chosen)
+        for message_id in ids:
+            self._remove(message_id)
+            self._held.expire(message_id, self._acks)
+        return len(unread)
+
+    def _time_out(self, ids: list[str], now: float, in_hand: dict[str, Reader]) -> int:
+        """Return how many of these the user held while acknowledging nothing."""
+        passed, ignored = [], 0
+        for key in ids:
+            arrival = self.table[key]
+            self._timed_out.pop(key, None)
+            self._timed_out[key] = arrival.connection, now + TIMEOUT_SCAN
+            self._allocator.timed_out(arrival.connection.window, now)
+            if key in self._passed:
+                passed.append(key)
+                ignored += self.acknowledged_at <= arrival.received_at
+            elif key in in_hand and key in self._held.messages:
+                self._warn_of_long_job(key, in_hand[key], now - arrival.received_at)
+        self._expire(ids)
+        if passed:
+            self._acks.log.warning(
+                "%d message(s), such as %s, timed out with no finish or requeue, and nsqd will "
+                "deliver them again. Call finish() on each message that has been dealt with",
+                len(passed),
+                passed[0],
+            )
+        return ignored
+
+    def _warn_of_long_job(self, message_id: str, reader: Reader, seconds: float) -> None:
+        frame = sys._current_frames().get(reader.thread)
+        self._acks.log.warning(
+            "nsqd is taking %s back after %.0f s, while the loop is still working on it. "
+            "Shorten the job, or %s. The loop is at:\n%s",
+            message_id,
+            seconds,
+            "raise nsqd's --max-msg-timeout"
+            if self._auto_touch
+            else "touch the message in time, within nsqd's --max-msg-timeout",
+            "".join(traceback.format_stack(frame)).rstrip() if frame else "(its thread has ended)",
+        )
+
+    def _forget_timed_out(self, now: float) -> None:
+        for key, (_, forget_at) in list(self._timed_out.items()):
+            if now < forget_at:
+                break
+            del self._timed_out[key]
+            self._finished_late.discard(key)
+
+
+def message_ids(connection: Connection, read: frames.Frames) -> list[str]:
+    """Add the origin to nsqd's ids. One join and one split cost far less than a loop."""
+    suffix = connection.id_suffix
+    return (f"{suffix} ".encode().join(read.ids).decode() + suffix).split(" ")

@@ -1,0 +1,219 @@
+"""The select loop that serves all of a client's subscriptions, on one thread."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import selectors
+import socket
+import threading
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+
+from simplensq import process, threads
+
+_READ_SIZE = 1 << 20
+_LONGEST_SLEEP = 0.25  # A longer gap between two turns shows that the process was suspended.
+_LONGEST_LAG = 0.05
+
+
+class Handler:
+    """Something that the loop gives turns to. All of its methods run on the I/O thread."""
+
+    due = math.inf
+    """When it needs its next turn, if nothing happens before."""
+    _timer_at = math.inf  # The time of its entry in the loop's heap.
+
+    def turn(self, now: float, ready: list[object]) -> float:
+        """Do all that can be done, and return the next ``due``.
+
+        ``ready`` holds the data of each of its sockets that can be read or written.
+        """
+        raise NotImplementedError
+
+    def fail(self, error: Exception) -> None:
+        """Clean up after an exception from ``turn``, or from the loop itself."""
+        raise NotImplementedError
+
+    def resumed(self, now: float, gap: float) -> None:
+        """Note that the loop has not run for ``gap`` seconds."""
+
+
+class _Waker:
+    """A socket pair that ends a ``select``.
+
+    The sending end is closed when the last reference to this object goes, so that no thread
+    writes to a descriptor that has been reused.
+    """
+
+    def __init__(self) -> None:
+        self.receiver, self.sender = socket.socketpair()
+        self.receiver.setblocking(False)
+        self.sender.setblocking(False)
+
+    def __del__(self) -> None:
+        for sock in vars(self).values():
+            sock.close()
+
+
+class IOLoop:
+    """Its thread runs for as long as it has a subscription.
+
+    A turn costs what is ready, not what is open: only the handlers that have a ready socket, a
+    timer that is due, or a call to :meth:`wake` get one.
+    """
+
+    def __init__(self) -> None:
+        self._selector: selectors.BaseSelector | None = None
+        self._waker: _Waker | None = None
+        self.after_fork()
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._close_selector()
+        self.lock = threading.RLock()
+        self.lag = 0.0
+        """Seconds that a turn takes, on average. That includes waiting for the GIL."""
+        self.read_buffer = memoryview(b"")
+        """Every connection reads into this buffer, and copies out what it got."""
+        self._subscriptions: dict[Handler, None] = {}
+        self._woken: deque[Handler] = deque()
+        self._timers: list[tuple[float, int, Handler]] = []
+        self._serial = itertools.count()
+        self._task: threads.Task | None = None
+
+    def __contains__(self, subscription: Handler) -> bool:
+        return subscription in self._subscriptions
+
+    def add(self, subscription: Handler) -> None:
+        """Keep the thread running until ``remove``. Any thread may call this, more than once."""
+        with self.lock:
+            self._subscriptions[subscription] = None
+        self.resume(subscription)
+
+    def resume(self, subscription: Handler) -> bool:
+        """Complete an ``add``, as after an interrupt. Return False if there has been none."""
+        with self.lock:
+            if subscription not in self:
+                return False
+            task = self._task = self._task or threads.Task("io", self._run)
+        task.start()
+        self.wake(subscription)
+        return True
+
+    def remove(self, subscription: Handler) -> None:
+        with self.lock:
+            self._subscriptions.pop(subscription, None)
+
+    def wake(self, handler: Handler) -> None:
+        """Give ``handler`` a turn soon. Any thread may call this, and so may a signal handler."""
+        self._woken.append(handler)
+        if waker := self._waker:
+            with suppress(OSError):  # The socket is full of earlier wake-ups.
+                waker.sender.send(b"\0")
+
+    def is_current(self) -> bool:
+        """Tell whether this is the I/O thread."""
+        task = self._task
+        return task is not None and task.is_current()
+
+    def join_if_unused(self) -> None:
+        """Let the thread end before returning, if its last subscription has been removed."""
+        if (task := self._task) and not self._subscriptions:
+            task.join(0.05)
+
+    def watch(self, sock: socket.socket, handler: Handler, data: object, write: bool) -> None:
+        """Give ``handler`` a turn when ``sock`` can be read or, if ``write`` is set, written."""
+        self.unwatch(sock)
+        if self._selector:
+            events = selectors.EVENT_READ | selectors.EVENT_WRITE * write
+            self._selector.register(sock, events, (handler, data))
+
+    def unwatch(self, sock: socket.socket) -> None:
+        if self._selector:
+            with suppress(KeyError):
+                self._selector.unregister(sock)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._serve()
+            except Exception as error:  # The process is out of descriptors, for example.
+                for subscription in self._subscriptions.copy():
+                    subscription.fail(error)
+            with self.lock:
+                self._close_selector()
+                if not self._subscriptions:
+                    self._task, self.read_buffer = None, memoryview(b"")
+                    return
+
+    def _serve(self) -> None:
+        self.read_buffer = memoryview(bytearray(_READ_SIZE))
+        selector = self._selector = selectors.DefaultSelector()
+        waker = self._waker = _Waker()
+        selector.register(waker.receiver, selectors.EVENT_READ)
+        woken, timers = self._woken, self._timers
+        now = done_at = monotonic()
+        while self._subscriptions:
+            timeout = 0 if woken else min(self._next_timer() - done_at, _LONGEST_SLEEP)
+            turns: dict[Handler, list[object]] = {}
+            for key, _ in selector.select(timeout):
+                if key.data is None:
+                    waker.receiver.recv(4096)
+                else:
+                    handler, data = key.data
+                    turns.setdefault(handler, []).append(data)
+            previous, now = now, monotonic()
+            if now - previous > 1.5 * _LONGEST_SLEEP:
+                for subscription in self._subscriptions.copy():
+                    subscription.resumed(now, now - previous)
+            has_io = bool(turns)
+            while woken:
+                turns.setdefault(woken.popleft(), [])
+            while timers and timers[0][0] <= now and self._next_timer() <= now:
+                handler = heapq.heappop(timers)[2]
+                handler._timer_at = math.inf
+                turns.setdefault(handler, [])
+            done_at = now
+            for handler, ready in turns.items():
+                self._give_turn(handler, done_at, ready)
+                done_at = monotonic()
+            if has_io:
+                self.lag += (min(done_at - now, _LONGEST_LAG) - self.lag) / 4
+
+    def _give_turn(self, handler: Handler, now: float, ready: list[object]) -> None:
+        try:
+            due = handler.due = handler.turn(now, ready)
+        except Exception as error:
+            handler.due = math.inf
+            handler.fail(error)
+        else:
+            if due < handler._timer_at:
+                self._set_timer(handler)
+
+    def _next_timer(self) -> float:
+        """Return the earliest ``due``. A timer is moved only when it reaches the top."""
+        timers = self._timers
+        while timers:
+            time, _, handler = timers[0]
+            if time == handler._timer_at == handler.due:
+                return time
+            heapq.heappop(timers)
+            if time == handler._timer_at:
+                self._set_timer(handler)
+        return math.inf
+
+    def _set_timer(self, handler: Handler) -> None:
+        handler._timer_at = handler.due
+        if handler.due < math.inf:
+            heapq.heappush(self._timers, (handler.due, next(self._serial), handler))
+
+    def _close_selector(self) -> None:
+        """Close the descriptors without unregistering any: a forked child shares the selector."""
+        self._waker = None
+        if self._selector:
+            with suppress(OSError):
+                self._selector.close()
+            self._selector = None

@@ -1,0 +1,146 @@
+"""Polling nsqlookupd for all of a client's subscriptions at once."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from simplensq import process, threads
+from simplensq.backoff import jittered
+from simplensq.consumer.ioloop import Handler, IOLoop
+from simplensq.consumer.options import Options
+from simplensq.errors import NSQError
+from simplensq.net.addresses import Address
+from simplensq.net.dialer import Dialer
+from simplensq.net.lookupd import Lookups, reachable
+from simplensq.wire import names
+
+if TYPE_CHECKING:
+    from simplensq.admin import LookupdAdmin
+
+QUICKEST_POLL = 0.1
+"""Seconds. It is also the time that nsqd gets to tell lookupd of a deleted topic."""
+
+_REGISTRATIONS_AT_ONCE = 8
+
+
+class Listing(NamedTuple):
+    """What one lookupd knows. An address that two nodes advertise is there twice."""
+
+    holders: dict[str, list[Address]]
+    """The nodes that have each topic."""
+    nodes: list[Address] | None
+    """Every node, if a subscription needed that."""
+    tombstoned: set[tuple[Address, str]]
+    faults: list[str]
+    """What is wrong with each node that is left out, because its address is unusable."""
+
+
+class Subscriber(Protocol):
+    options: Options
+    needs_all_nodes: bool
+    looked_up: set[str]
+    """The lookupds that have answered for it before."""
+
+    def longest_poll_interval(self) -> float: ...
+
+    def lookup_finished(self) -> None: ...
+
+
+class LookupdPoller(Handler):
+    """A poll is one request to each lookupd, however many topics there are.
+
+    Polls come quickly after a change, such as a new subscription or a lost node, and slow down.
+    """
+
+    def __init__(self, dialer: Dialer, ioloop: IOLoop) -> None:
+        self._dialer = dialer
+        self._ioloop = ioloop
+        self.after_fork()
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.lookups: Lookups[Listing] = Lookups(self._dialer, partial(self._ioloop.wake, self))
+        self._subscribers: dict[Subscriber, None] = {}
+        self._poll_at = self.due = self._timer_at = math.inf
+        self._polled_at = self._changed_at = -math.inf
+
+    def add(self, subscriber: Subscriber, now: float) -> None:
+        self._subscribers[subscriber] = None
+        self.poll_at(now)
+
+    def remove(self, subscriber: Subscriber) -> None:
+        self._subscribers.pop(subscriber, None)
+
+    def poll_at(self, time: float) -> None:
+        """Poll at ``time`` or before, because something has changed."""
+        if self._dialer.settings.lookupds:
+            self._poll_at, self._changed_at = min(self._poll_at, time), time
+            self._ioloop.wake(self)
+
+    def turn(self, now: float, ready: list[object]) -> float:
+        subscribers = list(self._subscribers)
+        if not subscribers:
+            return math.inf
+        for subscriber in subscribers:
+            subscriber.lookup_finished()
+        if now >= self._poll_at:
+            interval = min(
+                max((now - self._changed_at) / 3, QUICKEST_POLL),
+                self._dialer.settings.poll_interval,
+                *(subscriber.longest_poll_interval() for subscriber in subscribers),
+            )
+            self._polled_at, self._poll_at = now, now + jittered(interval)
+        self.lookups.ask(partial(self._ask, subscribers), since=self._polled_at)
+        return self._poll_at
+
+    def fail(self, error: Exception) -> None:
+        raise error  # The loop then fails every subscription, as each depends on this poller.
+
+    def _ask(self, subscribers: list[Subscriber], admin: LookupdAdmin) -> Listing:
+        """Ask one lookupd. This runs on a thread of its own."""
+        listing = self._list(subscribers, admin)
+        # The nsqd that creates a topic then creates the channels that lookupd knows for it.
+        # Otherwise the first messages would go only to the channel that found the topic first.
+        missing = {
+            (topic, each.options.channel)
+            for each in subscribers
+            if admin.url not in each.looked_up and not each.options.all_nodes
+            for topic in each.options.topics.names
+            if not listing.holders.get(topic)
+            and names.EPHEMERAL not in topic + each.options.channel
+        }
+        if missing:
+            with suppress(NSQError):
+                register = lambda pair: admin.create_channel(*pair)  # noqa: E731
+                threads.call_for_each(register, missing, at_once=_REGISTRATIONS_AT_ONCE)
+                listing = self._list(subscribers, admin)
+        for subscriber in subscribers:
+            subscriber.looked_up.add(admin.url)
+        return listing
+
+    def _list(self, subscribers: list[Subscriber], admin: LookupdAdmin) -> Listing:
+        address_of = partial(reachable, settings=self._dialer.settings)
+        options = [subscriber.options for subscriber in subscribers]
+        topics = {topic for each in options for topic in each.topics.names}
+        if len(topics) != 1 or any(each.topics.patterns or each.all_nodes for each in options):
+            nodes, faults = admin._producers("/nodes")
+            holders: dict[str, list[Address]] = {}
+            for node in nodes:
+                address = address_of(node)
+                for topic in node.topics:
+                    holders.setdefault(topic, []).append(address)
+        else:
+            (topic,) = topics
+            found, faults = admin._producers("/lookup", topic=topic)
+            holders = {topic: list(map(address_of, found))}
+            if not any(subscriber.needs_all_nodes for subscriber in subscribers):
+                return Listing(holders, None, set(), faults)
+            try:
+                nodes = admin.nodes()
+            except NSQError:
+                return Listing(holders, None, set(), faults)
+        tombstoned = {(address_of(node), topic) for node in nodes for topic in node.tombstoned}
+        return Listing(holders, list(map(address_of, nodes)), tombstoned, faults)

@@ -1,0 +1,68 @@
+"""Calling a handler for each message, on one thread or several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from queue import SimpleQueue
+
+from simplensq import checks, threads
+from simplensq.consumer.buffer import Reader
+from simplensq.message import Message
+
+Handler = Callable[[Message], object]
+Loop = Generator[Message, None, None]
+
+
+def handle(message: Message, handler: Handler) -> None:
+    """Run the handler, and finish or requeue the message."""
+    try:
+        if (result := handler(message)) is not None:
+            checks.has_run("the handler", result)
+    except BaseException as error:
+        if not isinstance(error, Exception) or isinstance(error, checks.NotRun):
+            message._release()  # The message is not at fault, and the loop cannot go on.
+            raise
+        template = "the handler failed on %s at attempt %d"
+        message._arrival.acks.log.error(template, message.id, message.attempts, cause=error)
+        message.requeue()
+    else:
+        message._arrival.acks.finish((message,))
+
+
+def work(messages: Iterable[Message], handler: Handler) -> None:
+    for message in messages:
+        handle(message, handler)
+
+
+def work_on_threads(loops: Mapping[Reader, Loop], handler: Handler) -> None:
+    """Run each loop on a thread of its own. A loop takes a message only when it is free.
+
+    An interrupt, or an exception that ends one loop, ends them all. It is raised once their
+    handlers have returned; a second interrupt does not wait for that.
+    """
+    outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def work_until_cancelled(reader: Reader) -> None:
+        outcome = None
+        try:
+            for message in loops[reader]:
+                handle(message, handler)
+                if reader.is_cancelled:
+                    break
+        except BaseException as error:
+            outcome = error
+        loops[reader].close()
+        outcomes.put(outcome)
+
+    tasks = []
+    try:
+        for reader in loops:
+            tasks.append(threads.spawn("worker", work_until_cancelled, reader))
+        for _ in loops:
+            if error := threads.wait_for(outcomes):
+                raise error
+    finally:
+        for reader in loops:
+            reader.cancel()
+        for task in tasks:
+            task.join()

@@ -1,0 +1,129 @@
+"""What a subscription yields: messages, and batches of them."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from simplensq import checks
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from simplensq.consumer.in_flight import Arrival
+    from simplensq.consumer.retries import Verdict
+
+_Self = TypeVar("_Self")
+
+
+class _Acknowledgeable:
+    __slots__ = ()
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+    def requeue(self) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Requeue at once, without counting a failure."""
+        raise NotImplementedError
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.finish()
+        elif issubclass(kind, Exception):
+            self.requeue()
+        else:
+            self._release()  # Ctrl-C or an exit is not the message's fault.
+
+
+class Message(_Acknowledgeable, tuple[str, bytes]):
+    """One delivery of a message. It is the pair ``(message_id, body)``, with more attributes.
+
+    ``with message:`` finishes it, or requeues it and lets the exception through.
+    A pickled or copied message is the plain pair, whose id can still be finished.
+    """
+
+    _arrival: Arrival
+    _verdict: Verdict | None = None  # It is set only where ``max_attempts`` makes a difference.
+    _expired = False  # It timed out or lost its connection, and has not been acknowledged.
+
+    id = cast(str, property(itemgetter(0)))
+    """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
+    body = cast(bytes, property(itemgetter(1)))
+    """The bytes that were published."""
+
+    @property
+    def attempts(self) -> int:
+        """How often nsqd has sent it on this channel, this time included."""
+        return self._arrival.attempts(self[0])
+
+    @property
+    def timestamp(self) -> datetime:
+        """When nsqd received it, in UTC."""
+        from datetime import datetime, timezone
+
+        return datetime.fromtimestamp(self._arrival.timestamp(self[0]), timezone.utc)
+
+    @property
+    def topic(self) -> str:
+        """The topic that it was published to."""
+        return self._arrival.connection.target.topic
+
+    @property
+    def nsqd(self) -> str:
+        """The ``host:port`` of the node that sent it."""
+        return str(self._arrival.connection.target.address)
+
+    def finish(self) -> None:
+        """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
+        self._arrival.acks.finish((self,))
+
+    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
+        """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
+        check_requeue(delay, backoff)
+        self._arrival.acks.requeue(self, delay, backoff)
+
+    def touch(self) -> None:
+        """Restart its timeout. See :meth:`Client.touch`."""
+        self._arrival.acks.touch(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+    def __repr__(self) -> str:
+        return f"<Message {self[0]}, {len(self[1])} bytes>"
+
+    def _release(self) -> None:
+        self._arrival.acks.release(self)
+
+
+class Batch(_Acknowledgeable, list[Message]):
+    """A list of messages to acknowledge together. ``with batch:`` acts as it does on a message."""
+
+    def finish(self) -> None:
+        """Finish each message that has not been acknowledged yet."""
+        for acks, messages in groupby(self, attrgetter("_arrival.acks")):
+            acks.finish(messages)
+
+    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
+        """Requeue each message that has not been acknowledged yet. That counts as one failure."""
+        check_requeue(delay, backoff)
+        for message in self:
+            if message._arrival.acks.requeue(message, delay, backoff):
+                backoff = False
+
+    def _release(self) -> None:
+        for message in self:
+            message._release()
+
+
+def check_requeue(delay: float | None, backoff: bool) -> None:
+    if delay is not None:
+        checks.seconds("delay", delay)
+    checks.instance("backoff", backoff, bool, "True or False")
