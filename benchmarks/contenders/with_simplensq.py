@@ -4,6 +4,8 @@ import simplensq
 from benchmarks.contenders.job import CHANNEL, LIST_LENGTH, Job
 from benchmarks.contenders.meter import Meter
 
+_LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus
+
 
 def _client(job: Job) -> simplensq.Client:
     if job.transport == "plain":

@@ -35,8 +35,9 @@ class FailureBackoff:
         if successes or self._waits is None:
             if self._successes >= CLEAN_RUN:
                 self._needed = SHORTEST_RUN
-            self._needed = min(max(self._needed, 2 * self._failures), LONGEST_RUN)
-            self._failures, self.is_active = 0, False
+            if self._failures:
+                self._needed = min(max(self._needed, 2 * self._failures), LONGEST_RUN)
+                self._failures, self.is_active = 0, False
             return False
         self._failures += failures
         if self.is_active:

@@ -100,7 +100,8 @@ class Buffer:
         self.added = 0
         """Messages that have been taken or are waiting. Those withdrawn are not counted."""
         self._sizes: deque[tuple[int, float]] = deque()  # ``added`` after each read; its bytes.
-        self._size = 0.0
+        self.size = 0.0
+        """About how many bytes of messages were waiting at the last ``update_size``."""
 
     def __len__(self) -> int:
         return len(self.messages) + len(self.withheld)
@@ -108,7 +109,7 @@ class Buffer:
     @property
     def taken(self) -> int:
         """How many messages readers have taken so far."""
-        return self.added - len(self)
+        return self.added - len(self.messages) - len(self.withheld)
 
     def waits(self) -> list[Wait]:
         """Return the waits that have not ended."""
@@ -121,21 +122,25 @@ class Buffer:
         if self.is_stopped:
             self.is_open = False
 
-    def size(self) -> float:
-        """Return about how many bytes of messages are waiting."""
-        sizes, taken = self._sizes, self.taken
+    def update_size(self) -> None:
+        """Subtract from ``size`` the reads that have been taken whole."""
+        sizes = self._sizes
+        if not (self.messages or self.withheld):
+            sizes.clear()
+            self.size, self.return_at = 0.0, math.inf
+            return
+        taken = self.taken
         while sizes and sizes[0][0] <= taken:
-            self._size -= sizes.popleft()[1]
-        return self._size
+            self.size -= sizes.popleft()[1]
 
     def add(self, entries: list[Entry], size_each: float, withhold: bool) -> None:
         """Add messages of one read."""
-        if entries:
-            return_at = entries[0][1].return_at
-            self.return_at = min(self.return_at, return_at) if self else return_at
-            self.added += len(entries)
-            self._size += size_each * len(entries)
-            self._sizes.append((self.added, size_each * len(entries)))
+        if count := len(entries):
+            if (return_at := entries[0][1].return_at) < self.return_at:
+                self.return_at = return_at
+            self.added += count
+            self.size += size_each * count
+            self._sizes.append((self.added, size_each * count))
             (self.withheld if withhold else self.messages).extend(entries)
 
     def withdraw(self, is_chosen: Callable[[Message, Arrival], bool]) -> list[Entry]:
@@ -150,7 +155,7 @@ class Buffer:
             queue.extend(kept)
         if chosen:
             self.added -= len(chosen)
-            self._sizes, self._size = deque([(self.added, size)]), size
+            self._sizes, self.size = deque([(self.added, size)]), size
         return chosen
 
     def ids(self) -> set[str]:

@@ -28,6 +28,7 @@ from simplensq.wire import frames, names
 _ACK_DELAY = 0.03  # Acknowledgements go out with the next turn, which comes at least this soon.
 _BUFFER_SIZE = 64 << 20
 _BUFFER_COUNT = 100_000
+_PACE_INTERVAL = 0.04
 _STALL = 1.0
 
 # An ephemeral channel may drop a message that finds no free slot, and one that is handed back.
@@ -64,9 +65,10 @@ class Delivery:
         self._done = buffer.taken
         self._readers: list[Reader] = []
         self._waits: list[Wait] = []
+        self._wanted_now = 0
         self._releasing: list[Entry] = []
         self._sweep_at = self._active_at = self._discard_until = -math.inf
-        self._suspect_alone_until = -math.inf
+        self._measure_at = self._suspect_alone_until = -math.inf
         self._stalled_since = math.inf
         self._has_warned_of_stall = self._has_ended = False
 
@@ -90,16 +92,24 @@ class Delivery:
         buffer = self._buffer
         buffer.wake_on_wait = True
         # The waits are noted first, so that all that their readers did before is seen below.
-        self._readers, self._waits = list(buffer.readers.copy()), buffer.waits()
+        self._readers, self._waits, self._wanted_now = [*buffer.readers.copy()], [], 0
+        for reader in self._readers:
+            if (wait := reader.wait) and wait.outcome is None:
+                self._waits.append(wait)
+                self._wanted_now += wait.count
+        buffer.update_size()
         if now >= self._sweep_at and self.in_flight.table:
             self._sweep(now)
-        self._collect(now)
-        self._measure_pace(now)
+        if self._acks.finished or self._acks.others:
+            self._collect(now)
+        # While the depth holds no connection back, it need not be exact.
+        if now >= self._measure_at or self.allocator.is_short or not self._prefetch.depth:
+            self._measure_pace(now)
 
     def receive(self, connection: Connection, read: frames.Frames, now: float) -> None:
         """Put the messages of one read in the buffer, or hand them back if there is no room."""
         buffer, in_flight = self._buffer, self.in_flight
-        room, is_full = self._room(now), buffer.size() > _BUFFER_SIZE
+        room, is_full = self._room(now), buffer.size > _BUFFER_SIZE
         entries = in_flight.admit(connection, read, now)
         self._active_at = now
         self.restart_idle_timeout()
@@ -115,7 +125,7 @@ class Delivery:
         self._body_size = max(size_each, self._body_size * 0.9)
         arrival = entries[0][1]
         if not (self._prefetch.depth or self._backoff.is_active):
-            arrival.is_surplus = len(buffer) >= self._count_wanted_now()
+            arrival.is_surplus = len(buffer) >= self._wanted_now
         return_at = self._prefetch.return_time(now, arrival.is_surplus)
         arrival.return_at = min(return_at, now + self._msg_timeout / 3)
         if self._options.max_attempts and frames.has_redeliveries(read.stamps):
@@ -135,15 +145,16 @@ class Delivery:
     def plan(self, now: float, lag: float) -> Iterable[Window]:
         """Decide what to hand back and what to ask for. Return the windows that have changed."""
         buffer = self._buffer
-        if buffer and (now >= buffer.return_at or not buffer.is_open or self._is_at_limit()):
+        is_ending = not buffer.is_open or (self._options.limit and self._is_at_limit())
+        if (now >= buffer.return_at or is_ending) and buffer:
             self._hand_back(now)
-        wanted_now, depth = self._count_wanted_now(), self._prefetch.depth
+        wanted_now, depth = self._wanted_now, self._prefetch.depth
         connections = len(self.allocator.windows)
         is_quick = self._prefetch.capacity >= connections
         if self._is_ephemeral:
             depth, is_quick = max(depth, _EPHEMERAL_SLOTS * connections), True
 
-        verdicts = buffer.verdicts_in_use(self._readers) if self._options.max_attempts else set()
+        verdicts = buffer.verdicts_in_use(self._readers) if self._options.max_attempts else ()
         if self._backoff.is_active:
             wanted_now = min(wanted_now, int(now >= self._backoff.resumes_at))
         if self._backoff.is_active or buffer.withheld or verdicts or not self._readers:
@@ -156,7 +167,7 @@ class Delivery:
         if is_quick and wanted > 0:
             wanted = max(wanted, connections)
         # A quarter is kept in reserve for what is on its way when bodies suddenly grow.
-        fits = int((_BUFFER_SIZE * 0.75 - buffer.size()) / self._body_size)
+        fits = int((_BUFFER_SIZE * 0.75 - buffer.size) / self._body_size)
         room = min(self._room(now), self.in_flight.keep_alive.limit - len(self.in_flight.table))
         demand = Demand(
             max(int(room), 0), min(wanted, max(fits, not buffered)), wanted_now > buffered, is_quick
@@ -174,7 +185,7 @@ class Delivery:
         buffer.fresh_until = now + self._msg_timeout / 3
         due = self.allocator.due
         if buffer.messages and buffer.is_open:
-            for wait in buffer.waits()[: len(buffer.messages)]:
+            for wait in (self._waits or buffer.waits())[: len(buffer.messages)]:
                 wait.end(Signal.MESSAGES)
             self._waits = []
         is_stalled = False
@@ -192,9 +203,9 @@ class Delivery:
             due = min(due, now + _ACK_DELAY)
         elif self._acks.finished or self._acks.others:  # They came before they had to wake us.
             due = now
-        if buffer:
+        if buffer.return_at < due and buffer:
             due = min(due, max(buffer.return_at, now + 0.005))
-        return min(due, self._sweep_at) if table else due
+        return self._sweep_at if table and self._sweep_at < due else due
 
     def close(self, now: float) -> dict[Connection, list[str]]:
         """Ask for nothing more, and return the ids that must be requeued on each connection."""
@@ -214,9 +225,6 @@ class Delivery:
             wait.end(Signal.END)
         return unacknowledged
 
-    def _count_wanted_now(self) -> int:
-        return sum(wait.count for wait in self._waits)
-
     def _left_under_limit(self) -> float:
         limit, buffer = self._options.limit, self._buffer
         return math.inf if limit is None else limit + buffer.skipped - buffer.taken
@@ -227,7 +235,7 @@ class Delivery:
     def _room(self, now: float) -> int:
         """Return how many more messages may come."""
         buffer, options = self._buffer, self._options
-        if not buffer.is_open or now < self._discard_until or buffer.size() > _BUFFER_SIZE:
+        if not buffer.is_open or now < self._discard_until or buffer.size > _BUFFER_SIZE:
             return 0
         room = options.max_in_flight - len(self.in_flight.table)
         if options.limit is not None:
@@ -235,10 +243,9 @@ class Delivery:
         return max(room, 0)
 
     def _collect(self, now: float) -> None:
-        if not (self._acks.finished or self._acks.others):
-            return
-        successes, failures, failed_retries, requeues = self.in_flight.collect(now)
-        if requeues:
+        requeued = self.in_flight.requeued
+        successes, failures, failed_retries = self.in_flight.collect(now)
+        if self.in_flight.requeued > requeued:
             self.restart_idle_timeout()
         self._active_at, was_active = now, self._backoff.is_active
         if self._backoff.record(now, successes, failures, failed_retries):
@@ -252,7 +259,7 @@ class Delivery:
             self._buffer.release_first_deliveries(self._left_under_limit())
 
     def _measure_pace(self, now: float) -> None:
-        worked, done = 0.0, self._buffer.taken
+        worked, done, self._measure_at = 0.0, self._buffer.taken, now + _PACE_INTERVAL
         for reader in self._readers:
             seconds, since = reader.clock
             if (seconds := seconds + max(now - since, 0)) > reader.counted:
@@ -261,7 +268,8 @@ class Delivery:
             done -= len(reader.in_hand)
         done = max(done - self._done, 0)
         self._done += done
-        self._prefetch.update(now, done, worked / (len(self._readers) or 1), self.allocator.delay)
+        worked /= len(self._readers) or 1
+        self._prefetch.update(now, done, worked, self.allocator.delay, 2 * self.allocator.lag)
 
     def _sweep(self, now: float) -> None:
         next_deadline, ignored = self.in_flight.sweep(now, self._readers, self._msg_timeout)
@@ -408,4 +416,4 @@ class Delivery:
     def _end_waits(self, outcome: Signal | Exception) -> None:
         for wait in self._waits:
             wait.end(outcome)
-        self._waits = []
+        self._waits, self._wanted_now = [], 0

@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Collection
 from itertools import groupby, repeat
-from typing import NamedTuple
 
 from simplensq.consumer.acks import Ack, Acks, Action, Held
 from simplensq.consumer.buffer import Buffer, Entry, Reader
@@ -50,15 +49,6 @@ class Arrival:
         if self._index is None:
             self._index = dict(zip(self._ids, self._stamps, strict=True))
         return frames.read_stamp(self._index[message_id])
-
-
-class Outcomes(NamedTuple):
-    """What the user made of messages since the last turn."""
-
-    successes: int = 0
-    failures: int = 0
-    failed_retries: int = 0
-    requeues: int = 0
 
 
 class InFlight:
@@ -118,8 +108,11 @@ class InFlight:
             ]
         return entries
 
-    def collect(self, now: float) -> Outcomes:
-        """Turn the user's acknowledgements into commands."""
+    def collect(self, now: float) -> tuple[int, int, int]:
+        """Turn the user's acknowledgements into commands.
+
+        Return the counts of successes, of first tries that failed, and of retries that failed.
+        """
         acks = self._acks
         successes = len(acks.finished)
         if successes:
@@ -127,7 +120,7 @@ class InFlight:
             del acks.finished[:successes]
             self.acknowledged_at = now
         if not acks.others:
-            return Outcomes(successes)
+            return successes, 0, 0
         others = [acks.others.popleft() for _ in range(len(acks.others))]
         if late_ids := {ack.message_id for ack in others if ack.expired}:
             self._buffer.withdraw(lambda message, _: message.id in late_ids)
@@ -146,8 +139,7 @@ class InFlight:
             elif (tries := self._requeue_for_user(ack, now)) and ack.is_failure:
                 failures += tries == 1
                 failed_retries += tries > 1
-        requeues = sum(ack.action is Action.REQUEUE for ack in others)
-        return Outcomes(successes, failures, failed_retries, requeues)
+        return successes, failures, failed_retries
 
     def hand_back(self, entries: list[Entry]) -> None:
         """Requeue messages that the user has not seen."""

@@ -16,7 +16,7 @@ from simplensq import process, threads
 
 _READ_SIZE = 1 << 20
 _LONGEST_SLEEP = 0.25  # A longer gap between two turns shows that the process was suspended.
-_LONGEST_LAG = 0.05
+_LONGEST_LAG = 0.2
 
 
 class Handler:
@@ -75,11 +75,12 @@ class IOLoop:
         self._close_selector()
         self.lock = threading.RLock()
         self.lag = 0.0
-        """Seconds that a turn takes, on average. That includes waiting for the GIL."""
+        """Seconds from a wake-up to the end of its turns, on average, waits for the GIL included."""
         self.read_buffer = memoryview(b"")
         """Every connection reads into this buffer, and copies out what it got."""
         self._subscriptions: dict[Handler, None] = {}
         self._woken: deque[Handler] = deque()
+        self._woken_at = 0.0
         self._timers: list[tuple[float, int, Handler]] = []
         self._serial = itertools.count()
         self._task: threads.Task | None = None
@@ -109,6 +110,7 @@ class IOLoop:
 
     def wake(self, handler: Handler) -> None:
         """Give ``handler`` a turn soon. Any thread may call this, and so may a signal handler."""
+        self._woken_at = monotonic()
         self._woken.append(handler)
         if waker := self._waker:
             with suppress(OSError):  # The socket is full of earlier wake-ups.
@@ -169,7 +171,8 @@ class IOLoop:
             if now - previous > 1.5 * _LONGEST_SLEEP:
                 for subscription in self._subscriptions.copy():
                     subscription.resumed(now, now - previous)
-            has_io = bool(turns)
+            began_at = min(self._woken_at, now) if woken else now
+            is_timer_only = not (turns or woken)
             while woken:
                 turns.setdefault(woken.popleft(), [])
             while timers and timers[0][0] <= now and self._next_timer() <= now:
@@ -180,8 +183,10 @@ class IOLoop:
             for handler, ready in turns.items():
                 self._give_turn(handler, done_at, ready)
                 done_at = monotonic()
-            if has_io:
-                self.lag += (min(done_at - now, _LONGEST_LAG) - self.lag) / 4
+            if not is_timer_only:
+                lag = min(done_at - began_at, _LONGEST_LAG)
+                # Waits for the GIL are uneven: a few short ones do not show that they are over.
+                self.lag += (lag - self.lag) / (16 if lag < self.lag else 4)
 
     def _give_turn(self, handler: Handler, now: float, ready: list[object]) -> None:
         try:

@@ -32,24 +32,26 @@ class Prefetch:
         """How many messages the loop gets through in the horizon, when it has any."""
         self._most = most
         self._updated_at = self._surplus_returns_at = -math.inf
-        self._recent = self._earned = 0.0
+        self._recent = self._earned = self._delay = 0.0
         self._has_handed_back = False
         self._count = self._seconds = 0.0  # Messages and their working time; old ones fade.
         self._unfinished = 0.0  # Working time since the loop last got through a message.
 
-    def update(self, now: float, done: int, worked: float, delay: float) -> None:
+    def update(self, now: float, done: int, worked: float, delay: float, lag: float) -> None:
         """Take the messages got through and the seconds worked since the last call.
 
         :param delay: Seconds that it takes to fetch more.
+        :param lag: The part of those that is spent in this process.
         """
         horizon = HORIZON + 2 * delay
         self._recent = self._recent * math.exp((self._updated_at - now) / horizon) + done
-        self._updated_at = now
+        self._updated_at, self._delay = now, delay
         self._unfinished += worked
         fade = math.exp(-self._unfinished / horizon)
         if done:
             self._count = self._count * fade + done
-            self._seconds = self._seconds * fade + self._unfinished
+            # A loop that competes for the GIL spends part of its time waiting for that.
+            self._seconds = self._seconds * fade + max(self._unfinished - lag, self._unfinished / 8)
             self._unfinished, fade = 0.0, 1.0
             # Slow growth costs little where a round trip is short.
             earning = min(max(delay / 0.004, 0.1), RECENT_FACTOR)
@@ -64,7 +66,7 @@ class Prefetch:
     def return_time(self, now: float, is_surplus: bool) -> float:
         """Return when to hand back messages that arrive now, if the loop has not taken them."""
         if not is_surplus:
-            return now + SHELF_LIFE
+            return now + SHELF_LIFE + 2 * self._delay
         spaced = max(now + SURPLUS_SHELF_LIFE, self._surplus_returns_at + SURPLUS_SPACING)
         self._surplus_returns_at = min(spaced, now + SHELF_LIFE)
         return self._surplus_returns_at

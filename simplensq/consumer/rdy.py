@@ -27,16 +27,18 @@ import math
 from operator import attrgetter
 from typing import NamedTuple
 
-BATCH_TIME = 0.0035  # Seconds of arrivals that make one read.
+BATCH_TIME = 0.0032  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
-SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many again per 200 slots.
+SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many again per 1000 slots.
 IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
 LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
 TIMEOUT_SCAN = 10.0  # Seconds that nsqd may take to notice a timeout.
-FAIR_SHARE = 500  # Slots are not split below this, as smaller reads cost more for each message.
+BACKLOG_SHARE = 500  # Backlogs take turns with this many slots, as small reads cost more.
 
+_LONGEST_STRETCH = FLUSH_TIMER / BATCH_TIME
 _MEMORY = 8  # The arrival rate is averaged over this many reads.
+_MANY = 16  # So many in one quick read show a backlog, although slots are left.
 _PROBE_GROWTH = 8
 
 
@@ -83,8 +85,8 @@ class Window:
         self._size = 0.0  # How many messages arrive in BATCH_TIME, plus the delay.
         self._target = 1
         self._patience = 0.0
-        self._quick_fills = 0
-        self._queued_at = -math.inf
+        self._quick_fills = self._filled = 0
+        self._asked_at = self._queued_at = -math.inf
         self._was_idle = False
         self._settles_at = math.inf
         self._timed_out = 0
@@ -96,18 +98,24 @@ class Window:
         self._capped_until = -math.inf
         self._cap_time = 0.0
 
+    @property
+    def has_backlog(self) -> bool:
+        """Tell whether messages are waiting: its slots have filled at once, twice running."""
+        return self._quick_fills > 1
+
     def _measure(self, now: float, count: int, delay: float) -> None:
         """Update the size from ``count`` messages that came in one read."""
         elapsed, batch_time = min(now - self.opened_at, 60), BATCH_TIME + 2 * delay
         memory = _MEMORY * batch_time
         self._size = (self._size * memory + count * batch_time) / (memory + elapsed)
-        # Slots that fill within a round trip, twice running, mean that messages are waiting.
-        if elapsed < 1.5 * delay + 0.0001 and count >= min(self.slots, 16):
+        self._filled += count
+        if elapsed > 1.5 * delay + 0.0001:
+            self._quick_fills = self._filled = 0
+        elif count >= self.slots or count >= _MANY:
             self._quick_fills += 1
-            if self._quick_fills > 1:
-                self._size = max(self._size, min(4 * count, self.max_rdy))
-        else:
-            self._quick_fills = 0
+            if self.has_backlog:
+                self._size = max(self._size, min(4 * self._filled, self.max_rdy))
+            self._filled = 0
         if self.is_idle and now < self._flushed_at + BATCH_TIME + delay:
             self._cap_size(now, count)
 
@@ -139,7 +147,7 @@ class Allocator:
         self.is_blocked = False
         """Some connection cannot get a slot until a message is acknowledged."""
         self._least_slots = least_slots
-        self._round_trip = self._lag = 0.0
+        self._round_trip = self.lag = 0.0
         # Dicts serve as ordered sets.
         self.windows: dict[Window, None] = {}
         self._queue: dict[Window, None] = {}  # They have fewer slots than their target.
@@ -170,7 +178,7 @@ class Allocator:
             window.rdy = window.promised = 0
             for group in self.windows, self._queue, self._timed:
                 group.pop(window, None)
-            self._round_trip = max((each.round_trip for each in self.windows), default=0)
+            self._update_round_trip()
 
     def received(self, window: Window, now: float, count: int) -> None:
         window.in_flight += count
@@ -182,7 +190,11 @@ class Allocator:
         if count > window.promised:  # nsqd has freed the slots of messages that timed out.
             window._timed_out = max(window._timed_out - (count - window.promised), 0)
         window.probed_at, window.wants_probe, window._probe_slots = now, False, None
-        delay = window.round_trip + 2 * self._lag
+        if now - window._asked_at < window.round_trip:  # A busy process makes handshakes look slow.
+            window.round_trip = now - window._asked_at
+            self._update_round_trip()
+        window._asked_at = -math.inf
+        delay = window.round_trip + 2 * self.lag
         window._was_idle = now > window.opened_at + window._patience
         self._total_size -= window._size
         window._measure(now, count, delay)
@@ -190,11 +202,11 @@ class Allocator:
 
         # With several busy connections, the subscription as a whole still reads every BATCH_TIME.
         size = window._size
-        stretch = min(self._total_size / size, FLUSH_TIMER / BATCH_TIME)
-        target = int(size if window._quick_fills > 1 else size * stretch)
+        stretch = 1 if window.has_backlog else min(self._total_size / size, _LONGEST_STRETCH)
+        target = math.ceil(size * stretch) if size * stretch >= 2 else 1
         if now < window._capped_until:
             target = min(target, window._cap)
-        window._target = max(target, 1)
+        window._target = target
         window._patience = (2 * stretch if target > 1 else 1) * BATCH_TIME + 1.5 * delay
 
         used = min(count, window.promised)
@@ -242,7 +254,7 @@ class Allocator:
 
         :param lag: Seconds that a turn of the I/O loop takes.
         """
-        self._lag, self.delay = lag, self._round_trip + 2 * lag
+        self.lag, self.delay = lag, self._round_trip + 2 * lag
         self.due, self.is_blocked = math.inf, False
         least = self._least_slots
         if least > 1:
@@ -273,13 +285,16 @@ class Allocator:
                 window.rdy = 0
         return changed
 
+    def _update_round_trip(self) -> None:
+        self._round_trip = max((window.round_trip for window in self.windows), default=0)
+
     def _grant(self, now: float, demand: Demand, least: int) -> None:
         queue = [*self._queue]
-        spare = share = demand.wanted - self._expected
+        spare = demand.wanted - self._expected
+        share = min(demand.wanted, demand.room) // (len(self.windows) - len(self._idle) or 1) or 1
         if spare > 0 and not demand.is_quick:
             spare += len(self._idle) // 2  # The search for a message speeds up as it goes.
         if len(queue) > 1:
-            share = max(min(spare, demand.room - self._promised) // len(queue), FAIR_SHARE)
             queue.sort(key=attrgetter("_queued_at"))
             if demand.room < len(self.windows) or not demand.is_quick:
                 self._put_idle_last(queue, demand.room)
@@ -287,9 +302,10 @@ class Allocator:
             if window.in_flight >= window.max_rdy or demand.room <= 0:
                 self.is_blocked = not self._expected
                 continue
-            target = min(max(window._target, least), window.max_rdy - window.in_flight)
+            most = max(share, least, BACKLOG_SHARE if window.has_backlog else 1)
+            target = min(max(window._target, least), window.max_rdy - window.in_flight, most)
             unpromised = max(demand.room - self._promised, 0) + window.promised - window.slots
-            more = min(target - window.slots, spare, share, unpromised, demand.room - self._slots)
+            more = min(target - window.slots, spare, unpromised, demand.room - self._slots)
             if more > 0:
                 self._set_slots(window, now, window.slots + more)
                 spare -= more
@@ -364,9 +380,11 @@ class Allocator:
 
     def _set_slots(self, window: Window, now: float, slots: int) -> None:
         if slots < window.slots:
-            window._settles_at = now + 1.5 * self.delay + SETTLE * (1 + window.promised / 200)
+            window._settles_at = now + 1.5 * self.delay + SETTLE * (1 + window.promised / 1000)
             self._timed[window] = None
         elif slots > window.promised:
+            if not window.promised:
+                window._asked_at = now
             self._promised += slots - window.promised
             window.promised = slots
         if slots and not window.slots:
