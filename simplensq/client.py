@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ from simplensq.wire import commands
 if TYPE_CHECKING:
     import ssl
 
+    from simplensq.admin import ClusterAdmin
     from simplensq.consumer.consumer import Consumer, Shared
     from simplensq.consumer.subscription import Subscription
 
@@ -51,6 +53,8 @@ class Client:
         ``host:port``, ``[::1]:4150`` or ``tcp://host:port``. If ``lookupd`` is not given
         either, it is ``127.0.0.1:4150``.
     :param lookupd: HTTP addresses of nsqlookupd in the same forms, or full URLs.
+    :param nsqd_http: The HTTP address or URL of each ``nsqd``, in the same order, for
+        :attr:`admin`. Without it, the port after the TCP port is tried.
     :param tls: ``True`` verifies nsqd against the system's roots; an ``ssl.SSLContext`` brings
         your own CA or a client certificate; ``False`` is plain. ``None`` is plain, but acts as
         ``True`` where nsqd demands TLS or where the secret would leave this machine.
@@ -76,6 +80,7 @@ class Client:
         nsqd: str | Iterable[str] | None = None,
         *,
         lookupd: str | Iterable[str] | None = None,
+        nsqd_http: str | Iterable[str] | None = None,
         tls: bool | ssl.SSLContext | None = None,
         compression: Compression | None = None,
         deflate_level: int = 6,
@@ -95,6 +100,7 @@ class Client:
         settings = Settings(
             nsqd=nsqd,
             lookupd=lookupd,
+            nsqd_http=nsqd_http,
             tls=tls,
             compression=compression,
             deflate_level=deflate_level,
@@ -146,6 +152,21 @@ class Client:
         dialer = Dialer(self._dialer.settings.for_node(nsqd), self._dialer.events)
         client._assemble(dialer, self._ioloop)
         return client
+
+    @cached_property
+    def admin(self) -> ClusterAdmin:
+        """The statistics and the administration of every node, over HTTP."""
+        from simplensq.admin import ClusterAdmin
+
+        settings = self._dialer.settings
+        return ClusterAdmin(
+            [str(address) for address in settings.nsqds] or None,
+            lookupd=settings.lookupds or None,
+            nsqd_http=settings.nsqd_urls or None,
+            address_map={str(key): str(value) for key, value in settings.address_map.items()},
+            timeout=settings.timeout,
+            tls=None if isinstance(settings.tls, bool) else settings.tls,
+        )
 
     def __enter__(self) -> Client:
         return self

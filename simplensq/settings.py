@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 import sys
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Literal, get_args
 
 from simplensq import checks
@@ -28,6 +27,7 @@ class Settings:
         *,
         nsqd: str | Iterable[str] | None,
         lookupd: str | Iterable[str] | None,
+        nsqd_http: str | Iterable[str] | None,
         tls: bool | ssl.SSLContext | None,
         compression: Compression | None,
         deflate_level: int,
@@ -45,14 +45,10 @@ class Settings:
     ) -> None:
         if nsqd is None and lookupd is None:
             nsqd = "127.0.0.1"
-        url = partial(addresses.http, default_port=addresses.LOOKUPD_HTTP_PORT)
         self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.tcp)
-        self.lookupds = () if lookupd is None else addresses.several("lookupd", lookupd, url)
-        checks.instance("address_map", address_map, (Mapping, type(None)), "a mapping")
-        self.address_map = {
-            addresses.tcp(advertised): addresses.tcp(reachable)
-            for advertised, reachable in (address_map or {}).items()
-        }
+        self.lookupds = addresses.lookupd_urls(lookupd)
+        self.nsqd_urls = addresses.nsqd_urls(nsqd_http, self.nsqds)
+        self.address_map = addresses.mapping(address_map)
 
         self.tls = _check_tls(tls)
         self.secret = _check_secret(auth_secret)
@@ -81,8 +77,10 @@ class Settings:
             self.identity["msg_timeout"] = round(msg_timeout * 1000)
 
     def for_node(self, nsqd: str) -> Settings:
-        settings = object.__new__(Settings)
-        vars(settings).update(vars(self), nsqds=(addresses.tcp(nsqd),), lookupds=())
+        settings, address = object.__new__(Settings), addresses.tcp(nsqd)
+        pairs = zip(self.nsqds, self.nsqd_urls, strict=False)
+        urls = tuple(url for each, url in pairs if each == address)
+        vars(settings).update(vars(self), nsqds=(address,), nsqd_urls=urls, lookupds=())
         return settings
 
     def describe_lookupds(self) -> str:

@@ -33,6 +33,12 @@ _MENDS = {
 }
 
 
+class HTTPSRequired(ServerError):
+    """nsqd refuses plain HTTP, and has said where it takes HTTPS."""
+
+    https_port: int
+
+
 def check(status: int, body: bytes) -> None:
     """Raise ``ServerError`` if the answer is a refusal."""
     if status == 200:
@@ -44,7 +50,11 @@ def check(status: int, body: bytes) -> None:
         message = _expect("its answer", _parse(body), dict)
     except ProtocolError:
         message = {}
-    raise _refusal(status, message.get("message") or message.get("status_txt"))
+    refusal = _refusal(status, message.get("message") or message.get("status_txt"))
+    if refusal.code == "TLS_REQUIRED" and message.get("https_port") in range(1, 65536):
+        refusal = HTTPSRequired(str(refusal), refusal.code)
+        refusal.https_port = int(message["https_port"])
+    raise refusal
 
 
 def pong(body: bytes) -> None:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from simplensq.errors import NSQError
 from simplensq.net.addresses import Address
+
+_Counted = TypeVar("_Counted", "TopicStats", "ChannelStats")
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class TopicStats:
 
     def channel(self, name: str) -> ChannelStats | None:
         """Return the channel of that name, if there is one."""
-        return next((channel for channel in self.channels if channel.name == name), None)
+        return _named(self.channels, name)
 
 
 @dataclass(frozen=True)
@@ -103,4 +108,53 @@ class Stats:
 
     def topic(self, name: str) -> TopicStats | None:
         """Return the topic of that name, if there is one."""
-        return next((topic for topic in self.topics if topic.name == name), None)
+        return _named(self.topics, name)
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """One nsqd of a cluster: its state, or why that could not be read."""
+
+    tcp_address: str
+    stats: Stats | None
+    error: NSQError | None
+
+    @property
+    def health(self) -> str:
+        """``OK``, nsqd's own ``NOK - reason`` after a disk error, or ``unreachable``."""
+        return self.stats.health if self.stats else "unreachable"
+
+
+@dataclass(frozen=True)
+class ClusterStats:
+    """The state of a cluster."""
+
+    topics: tuple[TopicStats, ...]
+    """The counts of all nodes added up, in order of name. ``paused`` means on any node."""
+    nodes: tuple[NodeStatus, ...]
+    errors: tuple[NSQError, ...]
+    """One error for each nsqd or nsqlookupd that failed. With any, the counts may be too low."""
+
+    def topic(self, name: str) -> TopicStats | None:
+        """Return the topic of that name, if there is one."""
+        return _named(self.topics, name)
+
+
+def add_up(nodes: Iterable[Stats]) -> tuple[TopicStats, ...]:
+    topics = _add_by_name(topic for stats in nodes for topic in stats.topics)
+    return tuple(replace(topic, channels=_add_by_name(topic.channels)) for topic in topics)
+
+
+def _add_by_name(records: Iterable[_Counted]) -> tuple[_Counted, ...]:
+    totals: dict[str, _Counted] = {}
+    for record in records:
+        if total := totals.get(record.name):
+            sums = {key: value + vars(record)[key] for key, value in vars(total).items()}
+            sums.update(name=total.name, paused=total.paused or record.paused)
+            record = type(total)(**sums)
+        totals[record.name] = record
+    return tuple(totals[name] for name in sorted(totals))
+
+
+def _named(records: Iterable[_Counted], name: str) -> _Counted | None:
+    return next((record for record in records if record.name == name), None)

@@ -17,13 +17,16 @@ from simplensq.bus.registration import Registration
 from simplensq.bus.requester import Requester
 from simplensq.bus.responder import Responder
 from simplensq.client import Client
-from simplensq.consumer.options import Topics
 from simplensq.errors import NSQError
 from simplensq.logs import RateLimitedLog, log
 from simplensq.message import Message
 from simplensq.wire import names
 
 _LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.
+_WAYS_OUT = (
+    "register the group with process() first, use a subject that ends in #ephemeral "
+    "for broadcast only, or pass discard_waiting=True"
+)
 
 
 class Bus:
@@ -85,18 +88,31 @@ class Bus:
         *,
         limit: int | None = None,
         timeout: float | None = None,
+        discard_waiting: bool = False,
     ) -> int:
         """Get every value from now on, until ``limit`` of them or ``timeout`` seconds.
 
         If ``handler(value, subject)`` raises, that is logged and the value is not retried.
 
-        .. warning:: On a topic with no channel yet, this takes the values that were waiting
-            for one, and they are gone when it ends. A pattern does so on every topic it matches.
+        On a subject with no group yet, a subscriber would take the values that are waiting for
+        one, and they would be gone when it ends. So that raises :class:`BacklogError`, as does a
+        node that cannot be checked over HTTP, unless ``discard_waiting`` is set or the subject
+        ends in ``#ephemeral``.
         """
         checks.function("handler", handler)
         left = math.inf if limit is None else checks.integer("limit", limit)
         if timeout is not None:
             checks.timeout("timeout", timeout)
+        checks.instance("subject", subject, str, "a str")
+        checks.instance("discard_waiting", discard_waiting, bool, "True or False")
+        self._check_open()
+        before_join = None
+        if not discard_waiting:
+            from simplensq.admin.watch import Watch  # It is slow to import.
+
+            watch = Watch(self._client.admin, subject, _WAYS_OUT)
+            watch.begin()
+            before_join = watch.before_join
         sid = next(self._sids)
 
         def handle(message: Message) -> object:
@@ -111,16 +127,18 @@ class Bus:
                 return None
 
         channel = f"{os.urandom(12).hex()}{names.EPHEMERAL}"
-        return self._register(sid, subject, channel, handle, timeout)
+        return self._register(sid, subject, channel, handle, timeout, before_join)
 
-    def once(self, subject: str, handler: Callable[[Any, str], object]) -> int:
-        """Get the next value only."""
-        return self.subscribe(subject, handler, limit=1)
+    def once(
+        self, subject: str, handler: Callable[[Any, str], object], *, discard_waiting: bool = False
+    ) -> int:
+        """Get the next value only. See :meth:`subscribe`."""
+        return self.subscribe(subject, handler, limit=1, discard_waiting=discard_waiting)
 
     def listen(self, subject: str, handler: Callable[[Any], object]) -> int:
         """Answer requests with ``handler(value)``. One listener gets each request."""
         checks.function("handler", handler)
-        topics = Topics([subject])
+        topics = names.Topics([subject])
 
         def listener(value: Any) -> object:
             self._answering.listener = topics, handler
@@ -192,10 +210,13 @@ class Bus:
         channel: str,
         handle: Callable[[Message], object],
         timeout: float | None = None,
+        before_join: Callable[[str, str], None] | None = None,
     ) -> int:
         checks.instance("subject", subject, str, "a str")
         self._check_open()
-        subscription = self._client.subscribe(subject, channel, all_nodes=True)
+        subscription = self._client.subscribe(
+            subject, channel, all_nodes=True, before_join=before_join
+        )
         schedule = self._dispatcher.schedule
         registration = Registration(subscription, handle, schedule, channel == _LISTENERS)
         with self._lock:

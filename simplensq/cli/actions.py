@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from simplensq import ServerError
-from simplensq.admin import LookupdAdmin, NsqdAdmin
+from simplensq.admin import IncompleteError
 from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, combine
-from simplensq.cli.fleet import Fleet, ask_all
 
 _ACTIONS = ("create", "delete", "empty", "pause", "unpause")
 _DESTRUCTIVE = ("delete", "empty")
-_REGISTERED = ("create", "delete")  # What nsqlookupd keeps track of.
 
 
 def configure(parser: argparse.ArgumentParser, *names: str) -> None:
@@ -30,33 +27,16 @@ def run(args: argparse.Namespace, kind: str, *names: str) -> None:
     if must_ask and not terminal.can_ask():
         raise Failure(Exit.USAGE, f"give --yes to {action} {subject}: there is no terminal to ask")
 
-    failures: list[Failure] = []
-    fleet = Fleet(servers.Servers(args))
-    lookupds = fleet.look_up(failures)
-    nsqds = [node.admin for node in fleet.nodes(failures)]
-    if not nsqds:
-        raise combine(failures)
-    question = f"{action.title()} {subject} on {len(nsqds)} nsqd, and lose its messages?"
-    if must_ask and not terminal.confirm(question):
-        raise Failure(Exit.DECLINED, "nothing was changed")
-
-    def act(admin: NsqdAdmin | LookupdAdmin) -> bool:
-        """Tell whether this server has the topic or channel. Not every node needs to."""
-        try:
-            if (action, kind) == ("create", "channel"):
-                admin.create_topic(names[0])
-            getattr(admin, f"{action}_{kind}")(*names)
-        except ServerError as error:
-            if error.code in ("TOPIC_NOT_FOUND", "CHANNEL_NOT_FOUND"):
-                return False
-            raise
-        return True
-
-    # The registry goes first, or nodes and consumers would bring back what it still lists.
-    if action in _REGISTERED:
-        ask_all(lookupds, act, failures)
-    done = sum(ask_all(nsqds, act, failures).values())
-    if failures:
-        raise combine(failures).adding(f"done on {done} nsqd")
-    if not done:
-        raise Failure(Exit.REFUSED, f"no nsqd has {subject}")
+    admin = servers.Servers(args).admin()
+    if must_ask:
+        stats = admin.stats(names[0])
+        if not (count := sum(node.error is None for node in stats.nodes)):
+            raise combine(stats.errors)
+        if not terminal.confirm(
+            f"{action.title()} {subject} on {count} nsqd, and lose its messages?"
+        ):
+            raise Failure(Exit.DECLINED, "nothing was changed")
+    try:
+        getattr(admin, f"{action}_{kind}")(*names)
+    except IncompleteError as error:
+        raise combine(error.errors).adding(f"done on {error.done} nsqd") from None

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
-from simplensq import AuthError, ConnectError, NSQError, ProtocolError, ServerError, TLSError
+from simplensq import (
+    AuthError,
+    BacklogError,
+    ConnectError,
+    NSQError,
+    ProtocolError,
+    ServerError,
+    TLSError,
+)
 from simplensq.cli.signals import Interrupted
 
 
@@ -24,6 +32,7 @@ class Exit(IntEnum):
 
 # The first kind that fits decides. The library raises ValueError for a bad argument.
 _CODES = {
+    BacklogError: Exit.DECLINED,
     TLSError: Exit.REFUSED,
     AuthError: Exit.REFUSED,
     ServerError: Exit.REFUSED,
@@ -37,6 +46,9 @@ _OPTIONS = {
     "pass auth_secret": "set NSQ_AUTH_SECRET or give --secret-file",
     "auth_secret ": "the secret ",
     ", or pass tls=False": "",
+    "as nsqd_http": "with --nsqd-http",
+    "one nsqd_http address for each nsqd address": "one --nsqd-http for each --nsqd",
+    "give nsqlookupd as lookupd": "for nsqlookupd, use --lookupd",
     "or address_map": "or --address-map",
     "tls=ssl.create_default_context(cafile=...)": "--tls-ca",
     "to the SSLContext with load_cert_chain()": "with --tls-cert",
@@ -62,14 +74,14 @@ def explain(error: BaseException) -> Failure:
     if isinstance(error, Interrupted):
         return Failure(128 + error.signal, f"stopped by {error.signal.name}")
     line = str(error)
-    if isinstance(error, NSQError):
-        for argument, option in _OPTIONS.items():
-            line = line.replace(argument, option)
+    for argument, option in _OPTIONS.items():
+        line = line.replace(argument, option)
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
     return Failure(next(codes, Exit.OTHER_FAILURE), line)
 
 
-def combine(failures: Sequence[Failure]) -> Failure:
-    """Join the failures of several servers. A refusal outranks an outage, as it will recur."""
+def combine(errors: Sequence[NSQError]) -> Failure:
+    """Join the errors of several servers. A refusal outranks an outage, as it will recur."""
+    failures = list(map(explain, errors))
     lines = [line for failure in failures for line in failure.lines]
     return Failure(max(failure.code for failure in failures), *lines)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import sys
 from bisect import bisect_right
+from collections.abc import Callable
 from itertools import accumulate
 from time import monotonic
 
@@ -17,6 +18,9 @@ from simplensq.cli import formats, signals
 from simplensq.cli.arguments import count, seconds
 from simplensq.cli.sink import Sink
 from simplensq.cli.terminal import Progress
+
+WAYS_OUT = "create a durable channel first, or give --force"
+"""What to do when watching a topic is refused."""
 
 _BATCH_COUNT = 1000
 _BATCH_BYTES = 1 << 22
@@ -29,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-n", "--count", type=count, metavar="N", help="end after this many messages")
     add("--idle-timeout", type=seconds, metavar="SECONDS", help="end after this long without one")
     add("--json", action="store_true", help="write JSON Lines, which lose nothing of any body")
+    add("--force", action="store_true", help="let an ephemeral channel destroy waiting messages")
 
 
 class Printer:
@@ -43,12 +48,18 @@ class Printer:
         self._subscription: Subscription | None = None
         self.written = 0
 
-    def join(self, client: Client) -> Subscription:
+    def join(
+        self, client: Client, before_join: Callable[[str, str], None] | None = None
+    ) -> Subscription:
         """Subscribe, and only then leave the last subscription: an ephemeral channel lives on."""
         args, earlier = self._args, self._subscription
         self._limit = None if args.count is None else args.count - self.written
         self._subscription = client.subscribe(
-            args.topic, self._channel, limit=self._limit, idle_timeout=args.idle_timeout
+            args.topic,
+            self._channel,
+            limit=self._limit,
+            idle_timeout=args.idle_timeout,
+            before_join=before_join,
         )
         if earlier:
             earlier.close()

@@ -14,6 +14,8 @@ from simplensq.cli.failures import Exit, Failure
 if TYPE_CHECKING:
     import ssl
 
+    from simplensq.admin import ClusterAdmin
+
 _DEFAULTS = """\
 Repeat an address option, or put commas between its addresses. With none of the three, the
 addresses come from NSQD_TCP_ADDRESSES and NSQLOOKUPD_HTTP_ADDRESSES, or else it is 127.0.0.1:4150.
@@ -63,7 +65,7 @@ class Servers:
         self._compression = args.compression
         self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
         if args.verbose:
-            _show_log()
+            terminal.show_log("INFO")
 
     def client(self, **options: Any) -> Client:
         options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
@@ -78,17 +80,17 @@ class Servers:
             **options,
         )
 
+    def admin(self) -> ClusterAdmin:
+        from simplensq.admin import ClusterAdmin
 
-def _show_log() -> None:
-    import logging
-
-    class Remarks(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            terminal.say(record.getMessage())
-
-    log = logging.getLogger("simplensq")
-    log.addHandler(Remarks())
-    log.setLevel(logging.INFO)
+        return ClusterAdmin(
+            self.nsqd,
+            lookupd=self.lookupd,
+            nsqd_http=self.nsqd_http,
+            address_map=self.address_map,
+            timeout=self.timeout,
+            tls=self.tls,
+        )
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -31,6 +31,20 @@ def say(line: str) -> None:
             sys.stderr.write(f"simplensq: {escape(line)}\n")
 
 
+def show_log(level: str) -> None:
+    """Say what the library logs at this level and above. A second call does nothing."""
+    import logging
+
+    class Remarks(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(record.getMessage())
+
+    log = logging.getLogger("simplensq")
+    if not log.handlers:
+        log.addHandler(Remarks())
+        log.setLevel(level)
+
+
 def can_ask() -> bool:
     return is_terminal(sys.stdin) and is_terminal(sys.stderr)
 

@@ -75,7 +75,7 @@ class IOLoop:
         self._close_selector()
         self.lock = threading.RLock()
         self.lag = 0.0
-        """Seconds from a wake-up to the end of its turns, on average, waits for the GIL included."""
+        """The mean seconds from a wake-up to the end of its turns, waits for the GIL included."""
         self.read_buffer = memoryview(b"")
         """Every connection reads into this buffer, and copies out what it got."""
         self._subscriptions: dict[Handler, None] = {}

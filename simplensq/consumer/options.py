@@ -1,8 +1,7 @@
-"""The arguments of a subscription, checked: its topics, and its options."""
+"""The options of a subscription, checked."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
@@ -10,8 +9,6 @@ from simplensq import checks
 from simplensq.backoff import Backoff
 from simplensq.message import Message
 from simplensq.wire import names
-
-_WILDCARDS = {"*": r"[^.#]+", ">": r"[^#]+"}
 
 
 class Options:
@@ -34,7 +31,7 @@ class Options:
         all_nodes: bool,
         before_join: Callable[[str, str], object] | None,
     ) -> None:
-        self.topics = Topics(topic, except_for=dead_letter)
+        self.topics = names.Topics(topic, except_for=dead_letter)
         self.channel = names.check("channel", channel)
         self.limit = None if limit is None else checks.integer("limit", limit, least=0)
         if idle_timeout is not None:
@@ -68,49 +65,10 @@ class Options:
         return f"{', '.join(topics[:3])}{', ...' * (len(topics) > 3)} on channel {self.channel}"
 
 
-def _check_dead_letter(dead_letter: object, topics: Topics) -> None:
+def _check_dead_letter(dead_letter: object, topics: names.Topics) -> None:
     if not isinstance(dead_letter, str):
         checks.function("dead_letter", dead_letter)
     elif names.check("dead_letter", dead_letter) in topics.names:
         raise ValueError(f"dead_letter {dead_letter!r} is a topic that this subscription reads")
     elif dead_letter.endswith(names.EPHEMERAL):
         raise ValueError(f"dead_letter {dead_letter!r} is ephemeral, so nsqd may drop messages")
-
-
-class Topics:
-    """Which topics a subscription reads: names, and patterns over dot-separated names."""
-
-    def __init__(self, topics: str | Iterable[str], except_for: object = None) -> None:
-        if isinstance(topics, bytes) or not isinstance(topics, Iterable):
-            raise TypeError(f"topic must be a str or a list of them, not {type(topics).__name__}")
-        given = [topics] if isinstance(topics, str) else list(topics)
-        if not given:
-            raise ValueError("topic is an empty list")
-        self.names = tuple({names.check("topic", t): None for t in given if not _is_pattern(t)})
-        self.patterns = {topic: _compile(topic) for topic in given if _is_pattern(topic)}
-        self._except_for = except_for
-
-    def matches(self, topic: str) -> bool:
-        """Tell whether a pattern takes in ``topic``. None takes the subscription's dead letters."""
-        if topic == self._except_for or not names.is_valid(topic):
-            return False
-        return any(pattern.match(topic) for pattern in self.patterns.values())
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    """A wildcard never covers ``#ephemeral``, because a subscriber keeps such a topic alive."""
-    stem, suffix, rest = pattern.partition(names.EPHEMERAL)
-    parts = stem.split(".")
-    example = ".".join("x" if part in _WILDCARDS else part for part in parts)
-    if ">" in parts[:-1] or not names.is_valid(example + suffix + rest):
-        raise ValueError(
-            f"topic {pattern[:80]!r} is not a valid pattern: between the dots of a topic's "
-            "name, '*' stands for one whole part and a last '>' for all the rest"
-        )
-    regex = r"\.".join(_WILDCARDS.get(part) or re.escape(part) for part in parts)
-    # Names that begin with "_reply." belong to the bus, and carry other processes' replies.
-    return re.compile(rf"(?!_reply\..*#){regex}{suffix}\Z")
-
-
-def _is_pattern(topic: object) -> bool:
-    return isinstance(topic, str) and ("*" in topic or ">" in topic)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from simplensq import checks
@@ -86,6 +87,25 @@ def several(name: str, value: str | Iterable[str], parse: Callable[[str], _T]) -
     if not texts:
         raise ValueError(f"{name} holds no address")
     return tuple(dict.fromkeys(map(parse, texts)))
+
+
+def lookupd_urls(lookupd: str | Iterable[str] | None) -> tuple[str, ...]:
+    parse = partial(http, default_port=LOOKUPD_HTTP_PORT)
+    return () if lookupd is None else several("lookupd", lookupd, parse)
+
+
+def nsqd_urls(nsqd_http: str | Iterable[str] | None, nsqds: Sized) -> tuple[str, ...]:
+    """Parse the HTTP addresses that go with the TCP addresses in ``nsqds``, if there are any."""
+    parse = partial(http, default_port=NSQD_HTTP_PORT)
+    urls = () if nsqd_http is None else several("nsqd_http", nsqd_http, parse)
+    if urls and len(nsqds) not in (0, len(urls)):
+        raise ValueError("give one nsqd_http address for each nsqd address, in the same order")
+    return urls
+
+
+def mapping(address_map: Mapping[str, str] | None) -> dict[Address, Address]:
+    checks.instance("address_map", address_map, (Mapping, type(None)), "a mapping")
+    return {tcp(listed): tcp(reachable) for listed, reachable in (address_map or {}).items()}
 
 
 def without_login(url: str) -> str:

@@ -107,6 +107,10 @@ class Cluster:
                 options["lookupd"] = [node.http_address for node in self.lookupds]
             else:
                 options["nsqd"] = [node.tcp_address for node in self.nsqds]
+        http_addresses = {node.tcp_address: node.http_address for node in self.nsqds}
+        given = [nsqd] if isinstance(nsqd := options.get("nsqd"), str) else nsqd
+        if isinstance(given, list | tuple) and all(each in http_addresses for each in given):
+            options.setdefault("nsqd_http", [http_addresses[each] for each in given] or None)
         if self._certificates and "tls" not in options:
             options["tls"] = self.tls_context()
         if self._secret:

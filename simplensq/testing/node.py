@@ -52,7 +52,11 @@ class Node(ABC, Generic[_Admin]):
 
     def stop(self) -> None:
         """End it as SIGTERM does, so that durable messages survive. It may be frozen."""
-        self._change(("running", "frozen"), self._server.stop, "stopped")
+        self._end(self._server.stop)
+
+    def kill(self) -> None:
+        """End it as SIGKILL does: a real nsqd loses what is only in memory. It may be frozen."""
+        self._end(self._server.kill)
 
     def freeze(self) -> None:
         """Halt it as SIGSTOP does: its sockets stay open, and it answers nothing."""
@@ -70,6 +74,9 @@ class Node(ABC, Generic[_Admin]):
 
     @abstractmethod
     def _after_restart(self) -> None: ...
+
+    def _end(self, action: Callable[[], None]) -> None:
+        self._change(("running", "frozen"), action, "stopped")
 
     def _launch(self) -> bool:
         try:
@@ -131,8 +138,8 @@ class NsqdNode(Node[NsqdAdmin]):
         self._lookupds = lookupds
         self._tls = tls
 
-    def stop(self) -> None:
-        super().stop()
+    def _end(self, action: Callable[[], None]) -> None:
+        super()._end(action)
         for lookupd in _running(self._lookupds):
             lookupd._await_absence(self)
 

@@ -2,7 +2,8 @@
 
 Run it with ``python -m tests.chaos``; it needs Linux, for ``/proc``. Three nsqd and two nsqlookupd
 run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither,
-that find the nodes through lookupd and reach every server through a relay.
+that find the nodes through lookupd and reach every server through a relay. The consumers' jobs
+are uneven: a few are slow, and a few fail once.
 
 The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,
 and of a consumer), then mends them and times the recovery. The seed fixes the faults, their
@@ -10,7 +11,9 @@ victims and their lengths; where each lands in the traffic is up to the schedule
 
 nsqd 1.3.0 can lose messages by itself, in two ways that are kept out of the verdict:
 
-* Killed, it loses its memory queues, whose messages it has confirmed. So it is never killed.
+* Killed, it loses its memory queues and what is in flight, although it has confirmed them. So
+  before a kill, the run waits until all that is confirmed has been handled. What is confirmed from
+  then until the recovery is counted apart. Delivery must still resume on every connection.
 * On SIGTERM it closes its connections and saves its queues, but does not wait for the goroutines
   that served them. A message that one of those has taken from the queue and not yet marked as in
   flight, or taken out of flight for a REQ or a TOUCH, is in neither place and is not saved. So

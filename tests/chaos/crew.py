@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,3 +85,11 @@ def resting_vitals(workers):
             samples[worker.name].append(worker.vitals())
         time.sleep(0.03)
     return {name: Vitals(*map(min, *each)) for name, each in samples.items()}
+
+
+def add_up(workers):
+    """Return how often these workers have counted each message number."""
+    totals = Counter()
+    for worker in workers:
+        totals.update({n: count for n, count in enumerate(worker.counts().rstrip(b"\0")) if count})
+    return totals

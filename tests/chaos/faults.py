@@ -26,6 +26,14 @@ def nsqd_restarted(stage, dice):
 
 
 @contextmanager
+def nsqd_killed(stage, dice):
+    node = dice.choice(stage.cluster.nsqds)
+    node.kill()
+    yield
+    node.start()
+
+
+@contextmanager
 def nsqd_frozen(stage, dice):
     node = dice.choice(stage.cluster.nsqds)
     node.freeze()
@@ -96,7 +104,7 @@ def _expendable(stage, dice):
 # lookupd comes first and so is mended last, when every nsqd is there to register with it.
 GROUPS = [
     [lookupd_stopped, all_lookupds_stopped, lookupd_hung],
-    [nsqd_restarted, nsqd_frozen, relay_stalled, all_relays_cut],
+    [nsqd_restarted, nsqd_killed, nsqd_frozen, relay_stalled, all_relays_cut],
     [consumer_stopped, consumer_killed, consumer_frozen],
 ]
 

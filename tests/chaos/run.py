@@ -50,13 +50,17 @@ def run(*, seed, messages, backend, calm=False, sabotage=None):
 def _inject(stage, outcome, goal, deadline):
     dice = random.Random(outcome.seed)
     for episode in faults.episodes(dice):
+        _, node_fault, _ = episode
+        if node_fault is faults.nsqd_killed:
+            settled = stage.await_handling(except_for=outcome.at_risk)
         with ExitStack() as mends:
             for fault in episode:
                 mends.enter_context(fault(stage, dice))
                 outcome.faults[fault.__name__] += 1
             time.sleep(dice.uniform(*_FAULT_SECONDS))
-        _, node_fault, _ = episode
         outcome.recoveries[node_fault.__name__].append(stage.await_traffic())
+        if node_fault is faults.nsqd_killed:
+            outcome.at_risk |= stage.confirmed_numbers() - settled
         if len(outcome.faults) == sum(map(len, faults.GROUPS)) and stage.count_confirmed() >= goal:
             return
         if time.monotonic() > deadline:

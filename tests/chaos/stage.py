@@ -1,16 +1,17 @@
 """The servers, the relays in front of them and the workers, set up and watched."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from simplensq.testing import Cluster
-from tests.chaos.crew import PATIENCE, Worker
+from tests.chaos.crew import PATIENCE, Worker, add_up
 from tests.chaos.worker import CHANNEL, TOPIC
 from tests.support.relay import Relay
 
 SECRET = "chaos"
+FLAGS = ["--mem-queue-size=100"]  # So that there are disk queues to replay after a kill.
 PUBLISHERS = ["snappy", "deflate"]
 CONSUMERS = ["snappy", "deflate", None]
 
@@ -43,7 +44,7 @@ class Stage:
 
     def __init__(self, stack, *, backend, seed, rate, capacity, sabotage):
         self.cluster = cluster = stack.enter_context(
-            Cluster(nsqds=3, lookupds=2, backend=backend, tls=True, auth=SECRET)
+            Cluster(nsqds=3, lookupds=2, backend=backend, tls=True, auth=SECRET, nsqd_flags=FLAGS)
         )
         self.gates = {node: stack.enter_context(Gate(node.tcp_address)) for node in cluster.nsqds}
         address_map = {node.tcp_address: gate.address for node, gate in self.gates.items()}
@@ -79,6 +80,23 @@ class Stage:
 
     def count_confirmed(self):
         return sum(worker.counts().count(1) for worker in self.publishers)
+
+    def confirmed_numbers(self):
+        return set(add_up(self.publishers))
+
+    def await_handling(self, except_for):
+        """Return the numbers confirmed so far, once the consumers have handled them all."""
+        confirmed = self.confirmed_numbers()
+        missing = confirmed - except_for
+
+        def is_done():
+            for counts in (worker.counts() for worker in self.consumers):
+                missing.difference_update([number for number in missing if counts[number]])
+            return not missing
+
+        with suppress(TimeoutError):  # The verdict names those that are never handled.
+            wait_until(is_done, "messages were not handled")
+        return confirmed
 
     def await_traffic(self):
         """Return the seconds until publishing, and consuming, are in full flow.

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import median
 
-from tests.chaos.crew import Vitals
+from tests.chaos.crew import Vitals, add_up
 from tests.chaos.worker import TIMERS
 
 DEADLINE = TIMERS["timeout"]
@@ -26,6 +26,9 @@ class Outcome:
     vitals_before: dict = field(default_factory=dict)
     vitals_after: dict = field(default_factory=dict)
     confirmed: int = 0
+    at_risk: set = field(default_factory=set)
+    """The messages that a killed nsqd may have had."""
+    lost_by_nsqd: int = 0
     lost: list = field(default_factory=list)
     duplicates: int = 0
     slowest: dict = field(default_factory=lambda: defaultdict(float))
@@ -34,9 +37,10 @@ class Outcome:
 
     def audit(self, publishers, consumers):
         """Read the workers' journals."""
-        confirmations, handlings = _add_up(publishers), _add_up(consumers)
+        confirmations, handlings = add_up(publishers), add_up(consumers)
         self.confirmed = len(confirmations)
-        self.lost = sorted(confirmations.keys() - handlings.keys())
+        missing = confirmations.keys() - handlings.keys()
+        self.lost, self.lost_by_nsqd = sorted(missing - self.at_risk), len(missing & self.at_risk)
         self.duplicates = handlings.total() - len(handlings)
         for worker in publishers + consumers:
             for call, seconds, raised in worker.calls():
@@ -71,6 +75,7 @@ class Outcome:
         yield (
             f"{self.confirmed:,} confirmed, {len(self.lost):,} lost, {self.duplicates:,} duplicates"
         )
+        yield f"{self.lost_by_nsqd:,} of the {len(self.at_risk):,} confirmed around a kill went with it"
         yield f"\n{'fault':24}times   recovery in s, median and worst"
         for name, count in sorted(self.faults.items()):
             sides = zip(*self.recoveries.get(name, ()), strict=True)
@@ -88,10 +93,3 @@ class Outcome:
             yield f"{name:16}" + "".join(f"{old} -> {new}".rjust(13) for old, new in pairs)
         yield ""
         yield from [f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"]
-
-
-def _add_up(workers):
-    totals = Counter()
-    for worker in workers:
-        totals.update({n: count for n, count in enumerate(worker.counts().rstrip(b"\0")) if count})
-    return totals

@@ -15,6 +15,8 @@ from tests.chaos.sabotage import SABOTAGES
 
 TOPIC, CHANNEL = "chaos", "tally"
 TIMERS = {"timeout": 2, "heartbeat_interval": 1, "msg_timeout": 2, "lookupd_poll_interval": 1}
+SLOW_JOBS = [(49_999, 2.5), (4_999, 0.2), (101, 0.001)]  # One in so many takes so many seconds.
+FAILS_ONCE = 503
 
 
 def consume(nsq, handled, stopwatch):
@@ -23,9 +25,16 @@ def consume(nsq, handled, stopwatch):
         with suppress(simplensq.ConnectError), stopwatch.time("subscribe"):
             subscription = nsq.subscribe(TOPIC, CHANNEL)
     signal.signal(signal.SIGTERM, lambda *_: subscription.stop())
-    for message_id, body in subscription:
-        handled.add(number_of(body))
-        nsq.finish(message_id)
+    for message in subscription:
+        message_id, body = message
+        number = number_of(body)
+        if pause := next((seconds for every, seconds in SLOW_JOBS if number % every == 1), 0):
+            time.sleep(pause)
+        if number % FAILS_ONCE == 2 and message.attempts == 1:
+            nsq.requeue(message_id, delay=0.1)
+        else:
+            handled.add(number)
+            nsq.finish(message_id)
 
 
 def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):

@@ -1,7 +1,8 @@
 import json
 
-from simplensq.admin import ChannelStats, Stats, TopicStats
-from simplensq.cli.tally import Tally
+from simplensq.admin import ChannelStats, ClusterStats, NodeStatus, Stats, TopicStats
+from simplensq.admin.records import add_up
+from simplensq.cli.report import Report
 from tests.cli.program import both, lookupd, read_until
 from tests.support import direct, eventually, numbered, totals
 from tests.support.stubs import FakeLookupd
@@ -50,7 +51,11 @@ def test_rates_ignore_a_node_that_appears_or_restarts():
         channel = ChannelStats("c", depth, 0, 0, 0, messages, 0, 0, False, ())
         return Stats("", "", 0, (TopicStats("t", 0, 0, messages, 0, False, (channel,)),), ())
 
-    earlier = Tally({"steady": reading(100, 50), "restarted": reading(900, 0)}, at=10)
+    def report(nodes, at):
+        statuses = tuple(NodeStatus(name, stats, None) for name, stats in nodes.items())
+        return Report(ClusterStats(add_up(nodes.values()), statuses, ()), at)
+
+    earlier = report({"steady": reading(100, 50), "restarted": reading(900, 0)}, at=10)
     nodes = {"steady": reading(120, 10), "restarted": reading(1, 0), "new": reading(900, 0)}
-    (channel,) = Tally(nodes, at=12).topics(earlier)[0]["channels"]
+    (channel,) = report(nodes, at=12).topics(earlier)[0]["channels"]
     assert (channel["in_rate"], channel["out_rate"]) == (10, 30)

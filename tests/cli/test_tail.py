@@ -40,7 +40,7 @@ def test_it_refuses_to_destroy_a_backlog_unless_forced(run, make_cluster, topic)
 
 def test_it_refuses_a_node_that_it_cannot_check(run, cluster, topic):
     (node,) = cluster.nsqds
-    output = run("tail", topic, *tcp(cluster), "--nsqd-http", node.tcp_address, code=3)
+    output = run("tail", topic, *tcp(cluster), "--nsqd-http", node.tcp_address, code=7)
     assert "--force" in output.complaint
     assert node.admin.stats(topic).topic(topic) is None
 

@@ -7,11 +7,15 @@ from unittest import mock
 
 from simplensq import Client, NSQError
 from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
-from simplensq.consuming.answers import Desk, Ledger, Outbox, check_id
-from simplensq.consuming.link import Link, Target
-from simplensq.consuming.topics import Topics
+from simplensq.consumer.acks import Acks, Held, check_id
+from simplensq.consumer.buffer import Buffer
+from simplensq.consumer.connection import Connection, Target
+from simplensq.consumer.in_flight import InFlight
+from simplensq.consumer.ioloop import IOLoop
+from simplensq.consumer.rdy import Allocator
+from simplensq.consumer.retries import Retries
 from simplensq.net import addresses
-from simplensq.net.connection import Connection
+from simplensq.net import connection as net
 from simplensq.wire import codecs, handshake, names
 from simplensq.wire.stream import Stream
 from simplensq.wire.tls import TLS
@@ -65,27 +69,36 @@ def greeting(data):
 
 
 def subscribed(data):
-    """Messages and error frames on a subscribed connection, whose user answers each message."""
-    address, ledger = addresses.tcp("127.0.0.1"), Ledger()
-    ours, theirs = socket.socketpair()
-    connection = Connection(address, ours, MAX_MESSAGE_SIZE)
-    outbox = Outbox(ledger, Desk(), str(address), "t", "c")
-    link = Link(Target(address, "t"), connection, outbox, heartbeat=30, now=0)
-    with theirs, closing(link), suppress(NSQError):
+    """Messages and error frames on a subscribed connection, whose user acknowledges each one."""
+    target, (ours, theirs) = Target(addresses.tcp("127.0.0.1"), "t"), socket.socketpair()
+    transport = net.Connection(target.address, ours, MAX_MESSAGE_SIZE)
+    connection, in_flight, held = Connection(target, "c", transport, {}, 0), *_in_flight()
+    in_flight._allocator.add(connection.window)
+    with theirs, closing(connection), suppress(NSQError):
         for now, piece in enumerate(_reads(data)):
             theirs.sendall(piece)
-            for parcel, _ in link.read(now, memoryview(bytearray(len(piece) + 1))):
-                for message in parcel.withdraw():
-                    message._parcel = parcel
-                    ledger.held[check_id(message.id)] = message
+            for read in connection.read(now, memoryview(bytearray(len(piece) + 1))):
+                for reply in read.replies:
+                    in_flight.refused(connection, reply.text)
+                for message, arrival in in_flight.admit(connection, read, now) if read.ids else ():
+                    message._arrival = arrival
+                    held.messages[check_id(message.id)] = message
                     assert message.timestamp.tzinfo
                     (message.finish, message.requeue, message.touch)[message.attempts % 3]()
-            link.flight.collect(now, [])
-            link.flight.expire(now)
-        link.flight.release_all(0)
-        for line in b"".join(link.flight.output).splitlines():
+            in_flight.collect(now)
+            in_flight.sweep(now, [], 60)
+            assert connection.window.in_flight == len(in_flight.table)
+        connection.begin_close(0, 1, in_flight.release_all(0).get(connection, []))
+        for line in b"".join(connection._commands).splitlines():
             verb, *arguments = line.split(b" ")
-            assert len(arguments) == {b"NOP": 0, b"FIN": 1, b"TOUCH": 1, b"REQ": 2}[verb]
+            assert len(arguments) == {b"NOP": 0, b"CLS": 0, b"FIN": 1, b"TOUCH": 1, b"REQ": 2}[verb]
+
+
+def _in_flight():
+    ioloop, retries = IOLoop(), Retries(max_attempts=3)
+    held = Held(ioloop)
+    acks = Acks(held, ioloop, lambda: None, retries, None, None)
+    return InFlight(acks, held, Buffer(), Allocator(), retries, auto_touch=True), held
 
 
 def http_body(data):
@@ -134,7 +147,7 @@ def pattern(data):
     """Topics or patterns, a line each, and then a name to try them on."""
     *given, name = data.decode(errors="surrogateescape").split("\n")
     try:
-        topics = Topics(given)
+        topics = names.Topics(given)
     except ValueError:
         return
     assert all(map(names.is_valid, topics.names))

@@ -6,15 +6,14 @@ import argparse
 import json
 import time
 from contextlib import suppress
-from typing import Any
 
+from simplensq.admin import ClusterAdmin, ClusterStats
 from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import seconds, word
 from simplensq.cli.failures import Exit, Failure, combine
-from simplensq.cli.fleet import Fleet, ask_all
+from simplensq.cli.report import Entry, Report
 from simplensq.cli.signals import Interrupted
 from simplensq.cli.sink import Sink
-from simplensq.cli.tally import Tally
 
 EXAMPLES = """
   simplensq stats --lookupd 127.0.0.1:4161
@@ -43,51 +42,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    fleet, sink = Fleet(servers.Servers(args)), Sink()
+    admin, sink = servers.Servers(args).admin(), Sink()
     if args.watch:
         with suppress(Interrupted):
-            _watch(args, fleet, sink)
+            _watch(args, admin, sink)
         return
-    failures: list[Failure] = []
-    topics = _read(fleet, args.topic, failures).topics()
-    if not topics and not failures and args.topic:
+    stats = admin.stats(args.topic)
+    if not stats.topics and not stats.errors and args.topic:
         raise Failure(Exit.REFUSED, f"no nsqd has topic {args.topic!r}")
-    if topics or not failures:
-        sink.print(_json(topics, failures) if args.json else _table(topics, _COUNTS))
-    if failures:
-        raise combine(failures)
+    if stats.topics or not stats.errors:
+        topics = Report(stats, time.perf_counter()).topics()
+        sink.print(_json(topics, stats) if args.json else _table(topics, _COUNTS, stats))
+    if stats.errors:
+        raise combine(stats.errors)
 
 
-def _watch(args: argparse.Namespace, fleet: Fleet, sink: Sink) -> None:
+def _watch(args: argparse.Namespace, admin: ClusterAdmin, sink: Sink) -> None:
     earlier = None
     while True:
-        failures: list[Failure] = []
-        tally = _read(fleet, args.topic, failures)
-        topics = tally.topics(earlier)
-        if failures and not topics and not earlier:
-            raise combine(failures)
+        stats = admin.stats(args.topic)
+        report = Report(stats, time.perf_counter())
+        topics = report.topics(earlier)
+        if stats.errors and not topics and not earlier:
+            raise combine(stats.errors)
         if args.json:
-            sink.print(_json(topics, failures))
+            sink.print(_json(topics, stats))
         else:
-            table = _table(topics, _COUNTS | _RATES)
+            table = _table(topics, _COUNTS | _RATES, stats)
             sink.print(_CLEAR_SCREEN + table if sink.is_terminal else f"{table}\n")
-        for line in combine(failures).lines if failures else ():
+        for line in combine(stats.errors).lines if stats.errors else ():
             terminal.say(line)
-        earlier = tally
+        earlier = report
         time.sleep(args.interval)
 
 
-def _read(fleet: Fleet, topic: str | None, failures: list[Failure]) -> Tally:
-    fleet.look_up(failures)
-    answers = ask_all(fleet.nodes(failures), lambda node: node.admin.stats(topic), failures)
-    return Tally({node.admin.url: stats for node, stats in answers.items()}, time.perf_counter())
+def _json(topics: list[Entry], stats: ClusterStats) -> str:
+    nodes = [{"address": node.tcp_address, "health": node.health} for node in stats.nodes]
+    return json.dumps({"topics": topics, "nodes": nodes, "complete": not stats.errors})
 
 
-def _json(topics: list[dict[str, Any]], failures: list[Failure]) -> str:
-    return json.dumps({"topics": topics, "complete": not failures})
-
-
-def _table(topics: list[dict[str, Any]], columns: dict[str, str]) -> str:
+def _table(topics: list[Entry], columns: dict[str, str], stats: ClusterStats) -> str:
     rows = [["TOPIC", "CHANNEL", *columns.values(), "PAUSED"]]
     for topic in topics:
         for entry in (topic, *topic["channels"]):
@@ -97,4 +91,7 @@ def _table(topics: list[dict[str, Any]], columns: dict[str, str]) -> str:
             rows.append(list(map(terminal.escape, cells)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = "<<".ljust(len(widths), ">")
-    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
+    lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
+    unhealthy = (node for node in stats.nodes if node.health.startswith("NOK"))
+    lines += (terminal.escape(f"nsqd {node.tcp_address}: {node.health}") for node in unhealthy)
+    return "\n".join(lines)

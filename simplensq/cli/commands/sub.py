@@ -6,10 +6,11 @@ import argparse
 from contextlib import closing, suppress
 
 from simplensq import NSQError
-from simplensq.cli import printer, servers
+from simplensq.cli import printer, servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.signals import Interrupted
+from simplensq.wire.names import EPHEMERAL
 
 EXAMPLES = """
   simplensq sub orders billing -n 100
@@ -25,10 +26,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = printer.Printer(args, args.channel)
-    with suppress(Interrupted), servers.Servers(args).client() as nsq, closing(output):
+    output, given = printer.Printer(args, args.channel), servers.Servers(args)
+    terminal.show_log("WARNING")
+    with suppress(Interrupted), given.client() as nsq, closing(output):
+        before_join = None
+        if args.channel.endswith(EPHEMERAL) and not args.force:
+            from simplensq.admin.watch import Watch
+
+            watch = Watch(given.admin(), args.topic, printer.WAYS_OUT)
+            watch.begin()
+            before_join = watch.before_join
         try:
-            while not output.copy(output.join(nsq)):
+            while not output.copy(output.join(nsq, before_join)):
                 pass
         except (Failure, NSQError) as error:
             failure = explain(error)

@@ -13,11 +13,10 @@ import time
 from contextlib import closing, suppress
 
 from simplensq import Backoff, ConnectError, Subscription
-from simplensq.cli import printer, servers
+from simplensq.admin.watch import Watch
+from simplensq.cli import printer, servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import combine
-from simplensq.cli.fleet import Fleet
-from simplensq.cli.lookout import Lookout
 from simplensq.cli.signals import Interrupted
 
 EXAMPLES = """
@@ -32,61 +31,67 @@ _NO_REDIAL = Backoff(attempts=0)  # A node that comes back may have lost its dur
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", type=word, metavar="TOPIC")
     printer.configure(parser)
-    parser.add_argument("--force", action="store_true", help="join every node without checking")
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     given = servers.Servers(args)
     output = printer.Printer(args, f"tail-{os.urandom(6).hex()}#ephemeral")
+    terminal.show_log("WARNING")
     with suppress(Interrupted), closing(output):
         if args.force:
             while not output.copy(output.join(given.client())):
                 pass
         else:
-            _follow(given, Lookout(Fleet(given), args.topic), output, args.idle_timeout)
+            watch = Watch(given.admin(), args.topic, printer.WAYS_OUT, needs_durable_channel=True)
+            _follow(given, watch, output, args)
 
 
 def _follow(
-    given: servers.Servers, lookout: Lookout, output: printer.Printer, idle_timeout: float | None
+    given: servers.Servers, watch: Watch, output: printer.Printer, args: argparse.Namespace
 ) -> None:
     """Stay joined to just the safe nodes. The library is not left to find or redial any."""
-    survey = lookout.first_survey()
-    joined_at = time.monotonic()
+    watch.begin()
+    safe, errors = watch.survey()
+    if errors and not safe:
+        raise combine(errors)
+    if not safe:
+        terminal.say(f"waiting until topic {args.topic!r} exists and has a durable channel")
+    joined_at, idle_timeout = time.monotonic(), args.idle_timeout
     while True:
-        if survey.safe:
-            client = given.client(nsqd=survey.safe, lookupd=None, reconnect=_NO_REDIAL)
-            if _copy_until_change(output, output.join(client), lookout, survey.safe):
+        if safe:
+            client = given.client(nsqd=safe, lookupd=None, reconnect=_NO_REDIAL)
+            if _copy_until_change(output, output.join(client), watch, safe):
                 return
             joined_at = time.monotonic()
         elif idle_timeout is not None and time.monotonic() >= joined_at + idle_timeout:
-            if survey.unchecked:  # An outage must not look like a quiet topic.
-                raise combine(survey.unchecked)
+            if errors:  # An outage must not look like a quiet topic.
+                raise combine(errors)
             return
         else:
             output.leave()
             time.sleep(_SURVEY_INTERVAL / 4)
-        survey = lookout.survey()
+        safe, errors = watch.survey()
 
 
 def _copy_until_change(
-    output: printer.Printer, subscription: Subscription, lookout: Lookout, joined: list[str]
+    output: printer.Printer, subscription: Subscription, watch: Watch, joined: list[str]
 ) -> bool:
     """Tell whether the work is over, or is to go on after a new survey."""
     if error := _lost_node(subscription):
         raise error
     over, changed = threading.Event(), threading.Event()
 
-    def watch() -> None:
+    def stop_on_change() -> None:
         try:
             while not over.wait(_SURVEY_INTERVAL):
-                if lookout.survey().safe != joined or _lost_node(subscription):
+                if watch.survey()[0] != joined or _lost_node(subscription):
                     break
         finally:
             changed.set()
             subscription.stop()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=stop_on_change, daemon=True).start()
     try:
         return output.copy(subscription) and (output.is_done or not changed.is_set())
     except ConnectError:

@@ -49,6 +49,9 @@ class Process(Server):
         except subprocess.TimeoutExpired as error:
             raise ClusterError(f"{self.plan.program} ignored SIGTERM for {PATIENCE} s") from error
 
+    def kill(self) -> None:
+        self.discard()
+
     def freeze(self) -> None:
         self._child.send_signal(signal.SIGSTOP)
         if self._child.returncode is None:

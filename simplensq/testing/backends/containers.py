@@ -65,6 +65,12 @@ class Contained(Server):
         with self._container("stop") as container:
             container.stop(timeout=PATIENCE)
 
+    def kill(self) -> None:
+        self.thaw()
+        with self._container("kill") as container:
+            container.kill()
+            container.wait()
+
     def freeze(self) -> None:
         with self._container("pause") as container:
             container.pause()

@@ -33,6 +33,9 @@ class InProcess(Server):
     def stop(self) -> None:
         self._server.stop()
 
+    def kill(self) -> None:
+        self._server.stop()  # It has no disk queue, so it has nothing to replay, and keeps all.
+
     def freeze(self) -> None:
         self._server.freeze()
 

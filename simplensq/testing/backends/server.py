@@ -28,6 +28,10 @@ class Server(ABC):
         """End it as SIGTERM does, also if it is frozen, and wait for that."""
 
     @abstractmethod
+    def kill(self) -> None:
+        """End it as SIGKILL does, also if it is frozen, and wait for that."""
+
+    @abstractmethod
     def freeze(self) -> None: ...
 
     @abstractmethod
