@@ -75,7 +75,7 @@ class Outcome:
         yield (
             f"{self.confirmed:,} confirmed, {len(self.lost):,} lost, {self.duplicates:,} duplicates"
         )
-        yield f"{self.lost_by_nsqd:,} of the {len(self.at_risk):,} confirmed around a kill went with it"
+        yield f"nsqd lost {self.lost_by_nsqd:,} of the {len(self.at_risk):,} confirmed around kills"
         yield f"\n{'fault':24}times   recovery in s, median and worst"
         for name, count in sorted(self.faults.items()):
             sides = zip(*self.recoveries.get(name, ()), strict=True)
