@@ -14,15 +14,18 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def test_a_text_file_from_to_nsq_comes_out_of_the_loop(make_cluster, topic):
-    cluster = make_cluster(nsqds=2)
+@pytest.mark.parametrize("compression", [None, "snappy", "deflate"])
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_text_file_from_to_nsq_comes_out_of_the_loop(make_cluster, topic, tls, compression):
+    cluster = make_cluster(nsqds=2, tls=tls)
     text = Path(os.__file__).read_bytes()
     nodes = [f"--nsqd-tcp-address={node.tcp_address}" for node in cluster.nsqds]
     subprocess.run(
         ["to_nsq", f"--topic={topic}", *nodes], input=text, capture_output=True, check=True
     )
     lines = [line for line in text.split(b"\n") if line]
-    assert sorted(drain(cluster.client(), topic)) == sorted(lines * 2)  # It copies to each node.
+    nsq = cluster.client(compression=compression)
+    assert sorted(drain(nsq, topic)) == sorted(lines * 2)  # It copies to each node.
 
 
 def test_what_is_published_round_robin_comes_out_of_nsq_tail(make_cluster, topic):

@@ -94,6 +94,8 @@ class Held:
     def acknowledge_expired(self, ack: Ack, message: Message | None = None) -> None:
         """Pass on an acknowledgement for a message that is not held, unless it is a repeat."""
         if expired := self.claim_expired(check_id(ack.message_id), message):
+            if ack.action is Action.FINISH:  # It also counts for a later delivery that is held.
+                self.messages.pop(ack.message_id, None)
             expired.acks.add(ack._replace(expired=expired))
 
 

@@ -356,7 +356,7 @@ class Consumer(Handler):
         error = dialer.diagnose(address, cause)
         if self._is_current(connection):
             is_quiet = window.is_idle and now > window.opened_at + _SEEN_EMPTY
-            was_empty = is_quiet and not window.in_flight and isinstance(cause, EOFError)
+            was_empty = is_quiet and not window.in_flight and not isinstance(cause, TimeoutError)
             del self._current[connection.target]
             self._discovery.lost(connection.target, error, now, was_empty)
         elif connection not in self._replaced and connection.close_confirmed:

@@ -30,6 +30,7 @@ _BUFFER_SIZE = 64 << 20
 _BUFFER_COUNT = 100_000
 _PACE_INTERVAL = 0.04
 _STALL = 1.0
+_SUSPECT_ALONE = 1.0  # Seconds for which other workers get no message while a suspect is running.
 
 # An ephemeral channel may drop a message that finds no free slot, and one that is handed back.
 _EPHEMERAL_SLOTS = 200
@@ -68,7 +69,7 @@ class Delivery:
         self._wanted_now = 0
         self._releasing: list[Entry] = []
         self._sweep_at = self._active_at = self._discard_until = -math.inf
-        self._measure_at = self._suspect_alone_until = -math.inf
+        self._measure_at = self._suspect_began_at = -math.inf
         self._stalled_since = math.inf
         self._has_warned_of_stall = self._has_ended = False
 
@@ -133,6 +134,7 @@ class Delivery:
             entries = [entry for entry in entries if not entry[0]._verdict]
             buffer.add(retries, size_each, withhold=True)
             room = max(room - len(retries), 0)
+            self._touch_retries(now, (m for each in self._readers for m in each.in_hand[:1]))
         # RDY is only a request: timeouts, and slots that moved between nodes, can overshoot it.
         if len(entries) > room:
             if connection.write_error:
@@ -164,6 +166,10 @@ class Delivery:
 
         buffered = len(buffer.messages) + len(self._releasing)
         wanted = max(depth, wanted_now) - buffered
+        if now < self._suspect_began_at + _SUSPECT_ALONE and (
+            Verdict.SUSPECT in verdicts or self._releasing
+        ):
+            wanted = 0
         if is_quick and wanted > 0:
             wanted = max(wanted, connections)
         # A quarter is kept in reserve for what is on its way when bodies suddenly grow.
@@ -319,15 +325,25 @@ class Delivery:
     def _choose_withheld(self, now: float, wanted_now: int, has_suspect: bool) -> None:
         buffer = self._buffer
         count = min(wanted_now, self._left_under_limit()) - len(buffer.messages)
-        # A suspect that hangs must not hold up the others for long.
-        allow_suspect = not has_suspect or now > self._suspect_alone_until
+        # A suspect that hangs must not hold up the other suspects for long.
+        allow_suspect = not has_suspect or now > self._suspect_began_at + self._msg_timeout
         self._releasing = buffer.choose_withheld(int(count), allow_suspect)
         if self._releasing and self._backoff.is_active:
             self._backoff.tried(now)
-        if self._releasing and (message := self._releasing[0][0])._verdict is Verdict.SUSPECT:
-            self._suspect_alone_until = now + self._msg_timeout
-            # If it kills the process, it then comes back after the other suspects, not before them.
-            self.in_flight.touch(message.id, now)
+        released = [message for message, _ in self._releasing]
+        if released and released[0]._verdict is Verdict.SUSPECT:
+            self._suspect_began_at = now
+        if len(buffer.withheld) > len(released):
+            self._touch_retries(now, released)
+
+    def _touch_retries(self, now: float, running: Iterable[Message]) -> None:
+        """If one of these kills the process, have it time out after those that are waiting.
+
+        The next consumer then gets the others first, and finishes them before it dies too.
+        """
+        for message in running:
+            if message._verdict:
+                self.in_flight.touch(message.id, now)
 
     def _conclude(
         self, now: float, discovery: Discovery, connections: Collection[Connection]

@@ -134,7 +134,6 @@ class InFlight:
                 self.keep_alive.acknowledged(now, now - ack.expired.received_at)
             if ack.action is not Action.REQUEUE:
                 successes += ack.action is Action.FINISH
-                self._held.messages.pop(ack.message_id, None)  # It may have been yielded again.
                 self._finish([ack.message_id])
             elif (tries := self._requeue_for_user(ack, now)) and ack.is_failure:
                 failures += tries == 1
@@ -152,7 +151,7 @@ class InFlight:
         if arrival := self.table.get(message_id):
             terms = arrival.connection.terms
             until = min(now + terms.msg_timeout, arrival.received_at + terms.max_msg_timeout)
-            if until > self._deadline(message_id, arrival):
+            if until >= self._deadline(message_id, arrival):
                 self._touched_until[message_id] = until
                 arrival.connection.send(commands.touch(message_id))
 
@@ -293,21 +292,25 @@ class InFlight:
     ) -> list[Entry]:
         """Keep one delivery of each message that was already in flight."""
         arrival = entries[0][1]
-        self._allocator.mark_miscounted(arrival.connection.window)
+        window = arrival.connection.window
+        self._allocator.mark_miscounted(window)
         kept: dict[str, tuple[Entry, int]] = {}
         superseded = []
         for entry, stamp, earlier in zip(entries, stamps, recorded, strict=True):
             key, attempts = entry[0].id, frames.read_stamp(stamp)[1]
-            if key in kept:
-                self.has_stale_messages |= attempts > kept[key][1]
-                self._allocator.acknowledged(arrival.connection.window, 1)
-            elif earlier is arrival:
+            if key not in kept and earlier is arrival:
                 kept[key] = entry, attempts
-            elif attempts > earlier.attempts(key):  # The earlier one timed out without our knowing.
+                continue
+            has_timed_out = attempts > (kept[key][1] if key in kept else earlier.attempts(key))
+            if has_timed_out and key not in kept:  # nsqd took the earlier one back unnoticed.
                 kept[key] = entry, attempts
                 superseded.append(key)
+                continue
+            self._allocator.acknowledged(window, 1)
+            if has_timed_out:
+                self.has_stale_messages = True
             else:  # This is a copy from a disk queue that was replayed after a crash.
-                self._allocator.acknowledged(arrival.connection.window, 1)
+                self._allocator.allow_for(window, arrival.received_at)
         self.has_stale_messages |= self._expire(superseded) > 0
         self.table.update(dict.fromkeys(superseded, arrival))
         return [entry for entry, _ in kept.values()]
@@ -330,7 +333,7 @@ class InFlight:
             arrival = self.table[key]
             self._timed_out.pop(key, None)
             self._timed_out[key] = arrival.connection, now + TIMEOUT_SCAN
-            self._allocator.timed_out(arrival.connection.window, now)
+            self._allocator.allow_for(arrival.connection.window, now)
             if key in self._passed:
                 passed.append(key)
                 ignored += self.acknowledged_at <= arrival.received_at

@@ -38,7 +38,7 @@ BACKLOG_SHARE = 500  # Backlogs take turns with this many slots, as small reads 
 
 _LONGEST_STRETCH = FLUSH_TIMER / BATCH_TIME
 _MEMORY = 8  # The arrival rate is averaged over this many reads.
-_MANY = 16  # So many in one quick read show a backlog, although slots are left.
+_MANY = 16  # So many that come at once show a backlog, although slots are left.
 _PROBE_GROWTH = 8
 
 
@@ -85,12 +85,13 @@ class Window:
         self._size = 0.0  # How many messages arrive in BATCH_TIME, plus the delay.
         self._target = 1
         self._patience = 0.0
-        self._quick_fills = self._filled = 0
+        self._quick_fills = 0
+        self._filled = self._to_fill = 0  # nsqd's timer can split one fill into several reads.
         self._asked_at = self._queued_at = -math.inf
         self._was_idle = False
         self._settles_at = math.inf
-        self._timed_out = 0
-        self._timed_out_until = -math.inf
+        self._unsure = 0  # Messages that nsqd may count as in flight, and we do not.
+        self._unsure_until = -math.inf
         self._probe_slots: int | None = None
         self._probe_step_ends = math.inf
         self._flushed_at = -math.inf
@@ -108,10 +109,12 @@ class Window:
         elapsed, batch_time = min(now - self.opened_at, 60), BATCH_TIME + 2 * delay
         memory = _MEMORY * batch_time
         self._size = (self._size * memory + count * batch_time) / (memory + elapsed)
+        if not self._filled:
+            self._to_fill = min(self.slots, _MANY)
         self._filled += count
         if elapsed > 1.5 * delay + 0.0001:
             self._quick_fills = self._filled = 0
-        elif count >= self.slots or count >= _MANY:
+        elif self._filled >= self._to_fill:
             self._quick_fills += 1
             if self.has_backlog:
                 self._size = max(self._size, min(4 * self._filled, self.max_rdy))
@@ -188,7 +191,7 @@ class Allocator:
         if window._probe_slots is not None:
             window.is_miscounted = True
         if count > window.promised:  # nsqd has freed the slots of messages that timed out.
-            window._timed_out = max(window._timed_out - (count - window.promised), 0)
+            window._unsure = max(window._unsure - (count - window.promised), 0)
         window.probed_at, window.wants_probe, window._probe_slots = now, False, None
         if now - window._asked_at < window.round_trip:  # A busy process makes handshakes look slow.
             window.round_trip = now - window._asked_at
@@ -221,14 +224,14 @@ class Allocator:
         window.in_flight -= count
         self._changed[window] = None
 
-    def timed_out(self, window: Window, now: float) -> None:
-        """Note that a message was dropped because it has timed out by our clock."""
-        window._timed_out += 1
-        window._timed_out_until = now + TIMEOUT_SCAN
+    def allow_for(self, window: Window, now: float) -> None:
+        """Note that nsqd may still count a message that we have dropped."""
+        window._unsure += 1
+        window._unsure_until = now + TIMEOUT_SCAN
 
     def acknowledged_late(self, window: Window) -> None:
         """Note that nsqd will no longer count one of the messages that timed out."""
-        window._timed_out = max(window._timed_out - 1, 0)
+        window._unsure = max(window._unsure - 1, 0)
         self._changed[window] = None
 
     def mark_miscounted(self, window: Window) -> None:
@@ -243,8 +246,8 @@ class Allocator:
 
     def review(self, window: Window, now: float) -> None:
         """Bring RDY up to date on a connection that has not changed for a while."""
-        if now > window._timed_out_until:
-            window._timed_out = 0
+        if now > window._unsure_until:
+            window._unsure = 0
         if not window.slots:
             window.rdy = 0  # Otherwise a timeout would free a slot that nobody asked for.
         self._changed[window] = None
@@ -279,7 +282,7 @@ class Allocator:
         changed, self._changed = self._changed, {}
         for window in changed:
             if window.slots:
-                unsure = window._timed_out + (window._probe_slots or 0)
+                unsure = window._unsure + (window._probe_slots or 0)
                 window.rdy = min(window.in_flight + window.slots + unsure, window.max_rdy)
             elif window.rdy != window.in_flight:  # A full window needs no command to stay shut.
                 window.rdy = 0

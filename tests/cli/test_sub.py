@@ -6,8 +6,8 @@ from datetime import datetime
 
 import pytest
 
-from tests.cli.program import read_until, tcp
-from tests.support import drain, eventually, numbered, totals
+from tests.cli.program import both, lookupd, read_until, tcp
+from tests.support import direct, drain, eventually, numbered, totals
 
 
 def test_a_count_takes_that_many_and_the_idle_timeout_the_rest(run, cluster, topic):
@@ -91,3 +91,24 @@ def test_a_terminal_gets_control_characters_escaped(run, cluster, topic, termina
     cluster.client().publish(topic, "é\x1b[2J\r\n\x9b\u202e".encode() + b"\xff")
     run("sub", topic, "c", "-n1", *tcp(cluster), stdout=terminal.device)
     assert read_until(terminal, b"\n").decode() == r"é\x1b[2J\r\n\x9b\u202e\xff" + "\r\n"
+
+
+def test_a_node_that_is_down_is_named_once_the_others_are_drained(run, make_cluster, topic):
+    cluster = make_cluster(nsqds=2)
+    direct(cluster, 0).publish_many(topic, numbered(5))
+    cluster.nsqds[1].stop()
+    output = run("sub", topic, "c", "--idle-timeout=0.1", *tcp(cluster), code=3)
+    assert output.out.split() == numbered(5)
+    assert cluster.nsqds[1].tcp_address in output.complaint
+
+
+def test_a_mistyped_topic_is_mentioned(run, make_cluster, topic):
+    output = run("sub", topic, "c", "--idle-timeout=0.1", *lookupd(make_cluster()))
+    assert f"no nsqd has had the topic {topic}" in output.complaint
+
+
+def test_an_ephemeral_channel_does_not_destroy_a_backlog_unless_forced(run, cluster, topic):
+    cluster.client().publish_many(topic, numbered(10))
+    arguments = "sub", topic, "c#ephemeral", "-n10", *both(cluster)
+    assert "--force" in run(*arguments, code=7).complaint
+    assert run(*arguments, "--force").out.split() == numbered(10)

@@ -1,0 +1,263 @@
+"""Flow control against a model of nsqd, with a made-up clock."""
+
+from functools import partial
+from statistics import median
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from simplensq.consumer.prefetch import Prefetch
+from tests.consumer.model import HEARTBEAT, Process, World
+
+
+@pytest.fixture
+def make_world(monkeypatch):
+    return partial(World, monkeypatch)
+
+
+def publish_at_random(world, rate, seconds):
+    time = 0
+    while (time := time + world.dice.expovariate(rate)) < seconds:
+        world.after(time, partial(world.publish, 1, world.dice.randrange(len(world.nodes))))
+    world.run(seconds + 0.1)
+
+
+class Machine(RuleBasedStateMachine):
+    """Whatever happens, the ceiling holds, and a willing loop gets every message in the end."""
+
+    @initialize(
+        nodes=st.sampled_from([1, 2, 3, 6, 12]),
+        ceiling=st.sampled_from([1, 2, 5, 10, 60, 2500]),
+        max_rdy=st.sampled_from([1, 7, 2500]),
+        round_trip=st.sampled_from([0.0002, 0.02]),
+        workers=st.sampled_from([1, 4]),
+    )
+    def build(self, ceiling, workers, **shape):
+        self.patch, self.ceiling, self.seconds_each = pytest.MonkeyPatch(), ceiling, 0
+        self.world = World(self.patch, **shape)
+        self.process = Process(
+            self.world, lambda body: (self.seconds_each, True), workers, max_in_flight=ceiling
+        )
+        self.has_leaked = False
+
+    @rule(node=st.integers(0, 11), count=st.sampled_from([1, 2, 17, 90]))
+    def publish(self, node, count):
+        self.world.publish(count, node % len(self.world.nodes))
+
+    @rule(seconds=st.sampled_from([0, 0.001, 0.05, 1.5]))
+    def change_pace(self, seconds):
+        self.seconds_each = seconds
+
+    @rule(node=st.integers(0, 11), count=st.sampled_from([1, 30]))
+    def replay_after_a_crash(self, node, count):
+        self.world.nodes[node % len(self.world.nodes)].replay(count)
+        self.has_leaked = True
+
+    @rule(seconds=st.sampled_from([0.0001, 0.002, 0.03, 0.5]))
+    def wait(self, seconds):
+        self.world.run(seconds, until=self.in_flight_stays_under_the_ceiling)
+
+    @invariant()
+    def in_flight_stays_under_the_ceiling(self):
+        in_flight = sum(len(node.in_flight) for node in self.world.nodes)
+        assert self.has_leaked or in_flight <= self.ceiling
+
+    def teardown(self):
+        if world := getattr(self, "world", None):
+            try:
+                self.seconds_each = 0
+                assert world.run(8 + 0.2 * len(world.published), world.is_all_done) or not (
+                    world.published.keys() - world.done.keys()
+                )
+                assert not any(node.commands["timeout"] for node in world.nodes)
+            finally:
+                self.patch.undo()
+
+
+TestFlowControl = Machine.TestCase
+TestFlowControl.settings = settings(settings(), max_examples=60, stateful_step_count=25)
+
+
+def test_a_trickle_is_prompt_and_takes_one_turn_for_each_message(make_world):
+    world = make_world()
+    process = Process(world)
+    publish_at_random(world, 100, 10)
+    assert world.latencies()[int(0.98 * len(world.done))] < 0.001
+    assert process.ioloop.turns < 1.2 * len(world.done)
+
+
+@pytest.mark.parametrize("rate", [1000, 3000, 30_000])
+def test_a_steady_rate_is_read_every_few_milliseconds(make_world, rate):
+    world = make_world()
+    process = Process(world)
+    publish_at_random(world, rate, 1)
+    assert world.is_all_done()
+    assert median(world.latencies()) < 0.0025
+    assert process.ioloop.turns < 550
+
+
+def test_several_busy_nodes_are_not_read_much_more_often_than_one(make_world):
+    world = make_world(nodes=3)
+    process = Process(world)
+    publish_at_random(world, 3000, 2)
+    assert median(world.latencies()) < 0.008
+    assert process.ioloop.turns < 1000
+
+
+def test_the_tail_of_a_burst_is_flushed_within_milliseconds(make_world):
+    world = make_world()
+    Process(world)
+    publish_at_random(world, 100, 1)
+    world.publish(300)
+    assert world.run(0.025, world.is_all_done)
+
+
+@pytest.mark.parametrize("peers", [1, 4])
+def test_a_peer_that_waits_for_each_reply_is_not_slowed(make_world, peers):
+    def reply(body):
+        world.after(0.0003, partial(world.publish, 1))
+        return 0, True
+
+    world = make_world()
+    Process(world, reply)
+    world.publish(peers)
+    world.run(2)
+    assert len(world.done) > 0.8 * peers * 2 / 0.0006
+
+
+def test_a_long_round_trip_is_filled_and_stays_filled(make_world):
+    world = make_world(nodes=3, round_trip=0.02)
+    world.publish(30_000, node=2)
+    Process(world)
+    assert world.run(0.02 * (30_000 / 2500 + 20), world.is_all_done)
+
+
+def test_a_slow_loop_takes_from_one_node_at_a_time_and_from_each_in_turn(make_world):
+    world = make_world(nodes=3)
+    for node in range(3):
+        world.publish(10, node)
+    Process(world, lambda body: (0.5, True))
+    world.run(2.9)
+    assert [len(node.queue) for node in world.nodes] == [8, 8, 8]
+    assert not any(node.commands["REQ"] for node in world.nodes)
+
+
+@pytest.mark.parametrize("nodes", [1, 3, 20])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_fleet_shares_a_burst_of_slow_jobs(make_world, nodes, is_warm):
+    world, seconds_each = make_world(nodes=nodes), 0
+    for _ in range(8):
+        Process(world, lambda body: (seconds_each, True))
+    publish_at_random(world, 500, is_warm)
+    world.run(1)
+    seconds_each = 1.5
+    for job in range(16):
+        world.publish(1, job % nodes)
+    assert world.run(1.15 * 3, world.is_all_done)
+
+
+def test_one_slot_reaches_a_quiet_node_within_a_second_and_mostly_serves_the_busy_one(make_world):
+    world = make_world(nodes=4)
+    world.publish(5000)
+    Process(world, max_in_flight=1)
+    world.run(0.2)
+    world.publish(1, node=3)
+    world.run(0.8)
+    assert b"5000" in world.done
+    assert len(world.done) > 0.7 / 0.00035
+
+
+@pytest.mark.parametrize(("nodes", "round_trip"), [(50, 0.0002), (8, 0.02)])
+def test_many_quiet_nodes_leave_time_for_a_busy_one(make_world, nodes, round_trip):
+    world = make_world(nodes=nodes, round_trip=round_trip)
+    world.publish(12_000)
+    Process(world, max_in_flight=1)
+    world.run(4)
+    assert len(world.done) > 0.3 * 4 / (round_trip + 0.00015)
+
+
+@pytest.mark.parametrize(("nodes", "ceiling"), [(3, 2), (20, 18), (20, 19), (50, 3)])
+def test_scarce_slots_reach_every_node(make_world, nodes, ceiling):
+    world = make_world(nodes=nodes)
+    Process(world, max_in_flight=ceiling)
+    for order in range(nodes), reversed(range(nodes)):
+        for node in order:
+            world.run(0.0137)
+            world.publish(1, node)
+        world.run(1)
+        assert world.is_all_done()
+
+
+@pytest.mark.parametrize("copies", [1, 100, 3000])
+def test_delivery_goes_on_at_once_after_a_crash_has_replayed_messages(make_world, copies):
+    world = make_world()
+    world.publish(3000)
+    world.nodes[0].replay(copies)
+    Process(world)
+    assert world.run(3, world.is_all_done)
+    world.run(1)
+    world.publish(1)
+    assert world.run(0.002, world.is_all_done)
+
+
+@pytest.mark.parametrize("leak", [1, 40])
+def test_delivery_goes_on_within_a_heartbeat_if_the_count_leaks_with_no_sign(make_world, leak):
+    world = make_world()
+    Process(world)
+    publish_at_random(world, 100, 1)
+    world.nodes[0].clients[0].in_flight += leak
+    world.publish(5)
+    assert not world.run(1, world.is_all_done)
+    assert world.run(HEARTBEAT - 1, world.is_all_done)
+    world.run(1)
+    assert [client.in_flight for client in world.nodes[0].clients] == [0]
+
+
+def test_a_timeout_that_nsqd_is_slow_to_notice_stops_nothing(make_world):
+    world = make_world(msg_timeout=1, scan_interval=5)
+    world.publish(20)
+    Process(world, lambda body: (0.15, None if body == b"0" else True))
+    world.run(3.1)
+    assert len(world.done) == 19
+
+
+def test_a_full_window_and_a_long_job_are_waited_out_asleep(make_world):
+    world = make_world()
+    world.publish(10)
+    full = Process(world, lambda body: (0, None), max_in_flight=5)
+    slow = Process(world, lambda body: (50, True))
+    world.run(1)
+    before = full.ioloop.turns + slow.ioloop.turns
+    world.run(20)
+    assert full.ioloop.turns + slow.ioloop.turns - before < 60
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_world, is_closed):
+    world = make_world()
+    world.publish(40_000)
+    process = Process(world, lambda body: (100 if body == b"35000" else 0, True))
+    world.run(0.9, until=lambda: b"35000" in world.tries)
+    world.nodes[0].is_disk_full = True
+    world.run(0.5)
+    assert process.subscription.stats.prefetched > 1000
+    if is_closed:
+        process.consumer.begin_close()
+    world.run(5 if is_closed else 200)
+    assert world.nodes[0].lost == 1
+    assert is_closed or len(world.done) == 40_000 - 1
+
+
+def steady_depth(seconds_each):
+    prefetch = Prefetch(2500)
+    for done in range(40_000):
+        prefetch.update(done * seconds_each, 1, seconds_each, delay=0, lag=0)
+    return prefetch.depth
+
+
+def test_depth_is_a_tenth_of_a_second_of_work():
+    assert [steady_depth(each) for each in (0.5, 0.11, 0.045)] == [0, 0, 2]
+    assert 95 <= steady_depth(0.001) <= 100
+    assert steady_depth(1e-6) == 2500

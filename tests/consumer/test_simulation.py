@@ -1,0 +1,181 @@
+"""What a fleet concludes under uneven jobs, failures, crashes and outages, on a made-up clock.
+
+Each seed draws another cluster, fleet and workload.
+"""
+
+from bisect import bisect_left
+from functools import partial
+
+import pytest
+
+from simplensq import ConnectError
+from tests.consumer.model import Killed, Process, World
+
+SEEDS = range(12)
+
+
+@pytest.fixture(params=SEEDS)
+def world(request, monkeypatch):
+    seed = request.param
+    return World(
+        monkeypatch,
+        seed,
+        nodes=1 + seed % 3,
+        round_trip=0.02 if seed % 4 == 3 else 0.0002,
+        msg_timeout=5,
+        scan_interval=2 if seed % 5 == 4 else 0.1,
+    )
+
+
+def spread(world, count):
+    for _ in range(count):
+        world.publish(1, world.dice.randrange(len(world.nodes)))
+
+
+def uneven(world, usual=0.002):
+    """Return the seconds for one job, of which one in a hundred is slow."""
+    return world.dice.uniform(1.2, 3) if world.dice.random() < 0.01 else usual * world.dice.random()
+
+
+def keep_running(world, make, count):
+    """Run `count` processes, and start another whenever one has been killed."""
+    fleet = [make() for _ in range(count)]
+
+    def supervise():
+        fleet[:] = [process if process.is_alive else make() for process in fleet]
+        world.after(0.5, supervise)
+
+    supervise()
+    return fleet
+
+
+def restart_now_and_then(world, times):
+    for _ in range(times):
+        node, when = world.dice.choice(world.nodes), world.dice.uniform(0, 6)
+        world.after(when, node.stop)
+        world.after(when + world.dice.uniform(0.1, 2), partial(setattr, node, "is_up", True))
+
+
+def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
+    dice = world.dice
+    spread(world, 600)
+    dice.choice(world.nodes).replay(dice.choice([0, 1, 50]))
+    restart_now_and_then(world, 2)
+
+    def leak():
+        for client in dice.choice(world.nodes).clients:
+            client.in_flight += min(dice.choice([1, 3]), client.sent)
+
+    world.after(0.6, leak)
+    options = {
+        "idle_timeout": dice.choice([0, 0.05, 1]),
+        "max_in_flight": dice.choice([1, 5, 2500]),
+    }
+    job = lambda body: (uneven(world), True)  # noqa: E731
+    while not world.is_all_done():
+        workers = dice.choice([1, 4])
+        process = Process(world, job, workers, **options)
+        assert world.run(120, until=lambda: process.outcomes)  # noqa: B023
+        if process.outcomes[0] is None:
+            assert not process.left_at_end
+        else:
+            assert isinstance(process.outcomes[0], ConnectError)
+        process.consumer.begin_close()
+        world.run(1)
+
+
+def test_no_member_of_a_fleet_takes_an_outage_for_an_empty_queue(world):
+    spread(world, 300)
+    down = world.dice.choice(world.nodes)
+    world.after(0.05, down.stop)
+    fleet = [Process(world, lambda body: (0.01, True), idle_timeout=0.5) for _ in range(3)]
+    assert world.run(30, until=lambda: all(process.outcomes for process in fleet))
+    assert all(down.address in str(process.outcomes[0]) for process in fleet)
+    assert not any(node.queue for node in world.nodes if node is not down)
+
+
+@pytest.mark.parametrize("has_faults", [False, True])
+def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults):
+    dice, most = world.dice, world.dice.choice([1, 2, 3, 5])
+    spread(world, 700)
+    bad = set(dice.sample(sorted(world.published), 70))
+
+    def make():
+        job = lambda body: (uneven(world), body not in bad)  # noqa: E731
+        return Process(world, job, dice.choice([1, 3]), max_attempts=most)
+
+    fleet = keep_running(world, make, dice.choice([1, 2, 5]))
+    if has_faults:
+        restart_now_and_then(world, 1)
+        for _ in range(3):
+            world.after(dice.uniform(0, 8), lambda: dice.choice(fleet).kill())
+    assert world.run(300, until=lambda: bad <= set(world.dead_letters) and world.is_all_done())
+    assert set(world.dead_letters) == bad
+    stored = {body: each for node in world.nodes for body, each in node.stored.items()}
+    for body in bad:
+        excuses = stored[body].excuses
+        assert most - excuses <= world.tries[body] <= most + 1 + excuses
+
+
+def test_few_messages_are_handed_back_untried(world):
+    usual = world.dice.choice([0.0001, 0.002, 0.01])
+    for _ in range(8):
+        Process(world, lambda body: (uneven(world, usual), True))
+    if world.one_way > 0.001:  # Far from nsqd prefetch starts quickly, so one hand-back is large.
+        spread(world, 8000)
+        assert world.run(120, world.is_all_done)
+        world.calls.clear()
+    spread(world, 5000)
+    assert world.run(120, world.is_all_done)
+    assert sum(attempts > 1 for _, _, attempts in world.calls) < 0.05 * 5000
+
+
+def test_only_a_message_that_kills_its_process_is_given_up(world):
+    dice, most = world.dice, world.dice.choice([1, 2, 4])
+    spread(world, 3000)
+    killers = set(dice.sample(sorted(world.published), dice.choice([1, 2])))
+
+    def job(body):
+        if body in killers:
+            raise Killed
+        return dice.choice([0, 0.001]), True
+
+    workers = dice.choice([1, 4])
+    keep_running(
+        world, lambda: Process(world, job, workers, max_attempts=most), dice.choice([1, 3])
+    )
+    for second in range(60):  # New messages keep the prefetch deep when the others come back.
+        world.after(second, partial(spread, world, 100))
+    world.run(60)
+    assert world.run(200, world.is_all_done)
+    assert set(world.dead_letters) == killers
+    assert all(world.tries[body] <= 2 * most + 2 for body in killers)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.9, 1])
+def test_bad_messages_delay_a_good_one_by_a_bounded_time(world, share):
+    spread(world, 200)
+    bad = {body for body in world.published if world.dice.random() < share}
+    spread(world, 300)
+    for _ in range(world.dice.choice([1, 3])):
+        Process(world, lambda body: (0.001, body not in bad), world.dice.choice([1, 8]))
+    limit = 3 + len(bad) / 10 * 2  # Retries take up to as long again.
+    assert world.run(limit, until=lambda: len(world.done) == 500 - len(bad))
+
+
+def test_an_outage_gets_a_bounded_rate_of_calls_and_its_end_full_speed(world):
+    dice, began, ends = world.dice, world.now + 0.5, world.now + 40
+    seconds = dice.choice([0.001, 0.02])
+    spread(world, 4000)
+    processes, workers = dice.choice([1, 3]), dice.choice([1, 8])
+    job = lambda body: (seconds if began <= world.now else 0.01, not began <= world.now < ends)  # noqa: E731
+    for _ in range(processes):
+        Process(world, job, workers)
+    world.run(42)
+    times = [time for time, _, _ in world.calls]
+    assert bisect_left(times, ends) - bisect_left(times, began) < processes * 25 * 40
+    for second in range(2, 40):
+        calls = bisect_left(times, began + second) - bisect_left(times, began + second - 1)
+        assert 5 * processes <= calls <= 25 * processes
+    full_speed = processes * workers / seconds
+    assert len(times) - bisect_left(times, ends) > min(full_speed, 600)
