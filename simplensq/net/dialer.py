@@ -123,9 +123,11 @@ class Dialer:
         identity = {**settings.identity, **identity}
         if subscription and address not in self._limits_buffer:
             identity |= _OUTPUT_BUFFER
-            # An ephemeral channel keeps many slots free, so RDY cannot make nsqd flush.
-            # With deflate, output that is not buffered would wait in nsqd's compressor.
-            if subscription[1].endswith(names.EPHEMERAL) and not identity["deflate"]:
+            # An ephemeral channel keeps many slots free, so only nsqd's timer flushes it. That is
+            # too slow for replies, which come on ephemeral topics. With deflate, output that is
+            # not buffered would wait in nsqd's compressor.
+            is_ephemeral = all(name.endswith(names.EPHEMERAL) for name in subscription)
+            if is_ephemeral and not identity["deflate"]:
                 identity["output_buffer_size"] = -1
         tls = self._tls(address)
         sock = sockets.connect(address, deadline)
