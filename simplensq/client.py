@@ -126,7 +126,7 @@ class Client:
         self._ioloop = ioloop
         self._held = Held(ioloop)
         self._held_messages = self._held.messages
-        self._shared: Shared | None = None
+        self._shared: list[Shared] = []
         self._consumers: process.Registry[Consumer] = process.Registry()
         self._pipelines: process.Registry[Pipeline] = process.Registry()
         self._closed = False
@@ -297,10 +297,9 @@ class Client:
         if self._closed:
             raise NSQError("the client is closed")
 
-        shared = self._shared or Shared(self._dialer, self._ioloop, self._held)
-        with self._ioloop.lock:
-            shared = self._shared = self._shared or shared
-        consumer = Consumer(options, shared, self.publish)
+        if not self._shared:  # If several threads each add one, they all use the first.
+            self._shared.append(Shared(self._dialer, self._ioloop, self._held))
+        consumer = Consumer(options, self._shared[0], self.publish)
         self._consumers.add(consumer)
         subscription = Subscription(consumer)
         consumer.open()

@@ -82,14 +82,15 @@ class Held:
 
     def claim_expired(self, message_id: str, message: Message | None = None) -> Expired | None:
         """Win the right to acknowledge an expired delivery: this ``message``, or any by its id."""
-        if message_id not in self.expired:
-            return None
-        with self._ioloop.lock:
+
+        def claim() -> Expired | None:
             if message is not None:
                 if not message._expired:
                     return None
                 message._expired = False
             return self.expired.pop(message_id, None)
+
+        return self._ioloop.call_locked(claim) if message_id in self.expired else None
 
     def acknowledge_expired(self, ack: Ack, message: Message | None = None) -> None:
         """Pass on an acknowledgement for a message that is not held, unless it is a repeat."""
@@ -193,8 +194,10 @@ class Acks:
             self._wake()
 
     def count_late(self, message_id: str) -> None:
-        with self._ioloop.lock:
+        def count() -> None:
             self.late += 1
+
+        self._ioloop.call_locked(count)
         self.log.warning(
             "the finish or requeue of %s came after its timeout or after its connection ended, "
             "so nsqd delivers the message again",

@@ -38,18 +38,20 @@ class Dedupe:
             return False
         if key is None:
             return False
-        size = _size_of(key)
-        with self._ioloop.lock:
-            if key in self._finished.items:
-                return True
-            self._yielded.put(message.id, key, size)
-        return False
+        return not self._ioloop.call_locked(self._add_if_new, message.id, key, _size_of(key))
 
     def finished(self, message_id: str) -> None:
-        with self._ioloop.lock:
-            key, size = self._yielded.pop(message_id)
-            if key is not None:
-                self._finished.put(key, key, size)
+        self._ioloop.call_locked(self._move_to_finished, message_id)
+
+    def _add_if_new(self, message_id: str, key: Hashable, size: int) -> bool:
+        if is_new := key not in self._finished.items:
+            self._yielded.put(message_id, key, size)
+        return is_new
+
+    def _move_to_finished(self, message_id: str) -> None:
+        key, size = self._yielded.pop(message_id)
+        if key is not None:
+            self._finished.put(key, key, size)
 
 
 class _Recent:

@@ -9,10 +9,14 @@ import selectors
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import TypeVar
 
 from simplensq import process, threads
+
+_T = TypeVar("_T")
 
 _READ_SIZE = 1 << 20
 _LONGEST_SLEEP = 0.25  # A longer gap between two turns shows that the process was suspended.
@@ -90,23 +94,35 @@ class IOLoop:
 
     def add(self, subscription: Handler) -> None:
         """Keep the thread running until ``remove``. Any thread may call this, more than once."""
-        with self.lock:
-            self._subscriptions[subscription] = None
+        self._subscriptions[subscription] = None
         self.resume(subscription)
 
     def resume(self, subscription: Handler) -> bool:
         """Complete an ``add``, as after an interrupt. Return False if there has been none."""
-        with self.lock:
-            if subscription not in self:
-                return False
-            task = self._task = self._task or threads.Task("io", self._run)
+        if not (task := self.call_locked(self._task_for, subscription)):
+            return False
         task.start()
         self.wake(subscription)
         return True
 
     def remove(self, subscription: Handler) -> None:
-        with self.lock:
-            self._subscriptions.pop(subscription, None)
+        self._subscriptions.pop(subscription, None)
+
+    def call_locked(self, function: Callable[..., _T], *args: object) -> _T:
+        """Call ``function`` while holding the lock. The user's threads take it only in this way.
+
+        Python 3.14 can raise ``KeyboardInterrupt`` just after ``with`` has taken a lock, and then
+        never releases it.
+        """
+        lock = self.lock
+        try:
+            lock.acquire()
+            return function(*args)
+        finally:
+            try:  # noqa: SIM105 (an interrupt could strike on entering ``suppress``)
+                lock.release()
+            except RuntimeError:  # The interrupt came before the lock was taken.
+                pass
 
     def wake(self, handler: Handler) -> None:
         """Give ``handler`` a turn soon. Any thread may call this, and so may a signal handler."""
@@ -137,6 +153,12 @@ class IOLoop:
         if self._selector:
             with suppress(KeyError):
                 self._selector.unregister(sock)
+
+    def _task_for(self, subscription: Handler) -> threads.Task | None:
+        if subscription not in self:
+            return None
+        self._task = self._task or threads.Task("io", self._run)
+        return self._task
 
     def _run(self) -> None:
         while True:

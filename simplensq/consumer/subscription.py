@@ -161,15 +161,14 @@ class _Loops:
             self._leave(reader)
 
     def batches(self, size: int, wait: float) -> Iterator[Batch]:
-        buffer, held, reader = self._buffer, self._held, Reader()
+        held, reader = self._held, Reader()
         try:
             self._enter(reader)
             while gathered := self._gather(reader, size, wait):
                 # Some may have timed out, or lost their connection, while the rest came.
                 batch = Batch([m for m in gathered if held.get(m[0]) is m])
                 if len(batch) < len(gathered):
-                    with self._consumer.shared.ioloop.lock:
-                        buffer.skipped += len(gathered) - len(batch)
+                    self._count_skipped(len(gathered) - len(batch))
                 if len(batch) > 1 and self._consumer.options.max_attempts == 1:
                     for message in batch:
                         message._verdict = Verdict.SHARED_BATCH
@@ -216,13 +215,18 @@ class _Loops:
         is_hopeless = message._verdict is Verdict.HOPELESS
         if not (is_hopeless or (consumer.dedupe and consumer.dedupe.is_repeat(message))):
             return False
-        with consumer.shared.ioloop.lock:
-            self._buffer.skipped += 1
+        self._count_skipped(1)
         if is_hopeless:
             consumer.acks.give_up(message)
         else:
             message.finish()
         return True
+
+    def _count_skipped(self, count: int) -> None:
+        def add() -> None:
+            self._buffer.skipped += count
+
+        self._consumer.shared.ioloop.call_locked(add)
 
     def _enter(self, reader: Reader) -> None:
         reader.thread, reader.clock = get_ident(), (0.0, monotonic())

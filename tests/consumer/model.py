@@ -302,6 +302,9 @@ class IOLoop:
     def remove(self, consumer):
         self.consumer = None
 
+    def call_locked(self, function, *args):
+        return function(*args)
+
     def is_current(self):
         return True
 
