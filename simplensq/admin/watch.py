@@ -7,6 +7,7 @@ before it began.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -50,7 +51,7 @@ class Watch:
         self._is_needed = not topic.endswith(EPHEMERAL)  # Such a topic is for broadcast only.
         self._ways_out = ways_out
         self._needs_durable_channel = needs_durable_channel
-        self._began_at = time.time()
+        self._began_at = math.inf  # In whole seconds, as nsqd reports its own start.
         self._cleared: set[str] = set()  # These nodes had no backlog at risk at the start.
         self._warned: set[tuple[str, str]] = set()
 
@@ -62,6 +63,7 @@ class Watch:
             if objection := self._objection(node, self._is_watched):
                 raise BacklogError(f"{objection}; {self._ways_out}")
             self._cleared.add(node.tcp_address)
+        self._began_at = int(time.time())
 
     def before_join(self, address: str, topic: str) -> None:
         """Raise :class:`BacklogError` while the topic is not safe on that node."""
@@ -97,7 +99,7 @@ class Watch:
             if not (self._is_needed and is_watched(topic.name)):
                 continue
             # If the node started after the watcher, its count covers all that is not from disk.
-            is_new = node.stats.start_time > self._began_at and topic.message_count >= topic.depth
+            is_new = node.stats.start_time >= self._began_at and topic.message_count >= topic.depth
             if self._needs_durable_channel:
                 is_unsafe = not has_durable_channel(topic)
             else:

@@ -94,9 +94,11 @@ class Held:
 
     def acknowledge_expired(self, ack: Ack, message: Message | None = None) -> None:
         """Pass on an acknowledgement for a message that is not held, unless it is a repeat."""
-        if expired := self.claim_expired(check_id(ack.message_id), message):
-            if ack.action is Action.FINISH:  # It also counts for a later delivery that is held.
-                self.messages.pop(ack.message_id, None)
+        if not (expired := self.claim_expired(check_id(ack.message_id), message)):
+            return
+        if ack.action is Action.FINISH and (later := self.messages.get(ack.message_id)):
+            later.finish()
+        else:
             expired.acks.add(ack._replace(expired=expired))
 
 
@@ -126,6 +128,11 @@ class Acks:
         self.is_closed = False
         self.late = 0
         self.wake_on_next(False)
+
+    def close(self) -> None:
+        """Count all that still comes as late, and let go of the subscription's other parts."""
+        self.is_closed, self._wake, self._retries = True, lambda: None, Retries(None)
+        self._dead_letter = self._dedupe = None
 
     def wake_on_next(self, is_wanted: bool) -> None:
         """Say whether the next acknowledgement must wake the I/O thread, or can wait for it."""
@@ -184,8 +191,8 @@ class Acks:
             self.add(Ack(Action.TOUCH, message.id))
 
     def add(self, ack: Ack) -> None:
-        if ack.action is Action.FINISH and self._dedupe:
-            self._dedupe.finished(ack.message_id)
+        if ack.action is Action.FINISH and (dedupe := self._dedupe):
+            dedupe.finished(ack.message_id)
         if self.is_closed:
             self.count_late(ack.message_id)
             return
@@ -205,8 +212,8 @@ class Acks:
         )
 
     def _after_finish(self, message_id: str) -> None:
-        if self._dedupe:
-            self._dedupe.finished(message_id)
+        if dedupe := self._dedupe:
+            dedupe.finished(message_id)
         if self._must_wake:
             self._wake()
 
@@ -221,8 +228,9 @@ class Acks:
     def _make_dead_letter(self, message: Message, ack: Ack, reason: str) -> None:
         """Finish the message once ``dead_letter`` has taken it. Otherwise send ``ack``."""
         try:
-            if self._dead_letter:
-                checks.has_run("dead_letter", self._dead_letter(message))
+            if (dead_letter := self._dead_letter) is None:  # The subscription has just closed.
+                return
+            checks.has_run("dead_letter", dead_letter(message))
             ack = Ack(Action.DEAD_LETTER, message.id)
             self.log.warning(
                 "%s went to dead_letter at attempt %d: %s", message.id, message.attempts, reason

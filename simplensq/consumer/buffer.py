@@ -168,7 +168,7 @@ class Buffer:
 
     def release_first_deliveries(self, most: float) -> None:
         for entry in _pop_all(self.withheld):
-            is_released = not entry[0]._verdict and len(self.messages) < most
+            is_released = not (entry[0]._verdict or entry[1].is_stale) and len(self.messages) < most
             (self.messages if is_released else self.withheld).append(entry)
 
     def choose_withheld(self, count: int, allow_suspect: bool) -> list[Entry]:
@@ -177,6 +177,8 @@ class Buffer:
         for entry in self.withheld:
             if len(chosen) >= count:
                 break
+            if entry[1].is_stale:
+                continue
             if entry[0]._verdict is not Verdict.SUSPECT:
                 chosen.append(entry)
             elif allow_suspect and not chosen and not self.messages:

@@ -17,6 +17,7 @@ from simplensq.wire import commands, frames, refusals
 _STRAGGLER_WAIT = 0.03
 _HAND_BACK_PAUSE = 0.05  # Seconds after which an error for an earlier hand-back would have come.
 _LARGEST_HAND_BACK = 128
+_WRITE_FAILURE_MEMORY = 600.0
 
 
 class Target(NamedTuple):
@@ -51,8 +52,8 @@ class Connection:
         self.is_closing = False
         self.close_confirmed = False
         self.awaits_writable = False
-        self.write_error: NSQError | None = None
-        """Why nsqd could not store a requeued message, if that has happened."""
+        self.write_failure: tuple[float, NSQError] | None = None
+        """When and why nsqd could not store a requeued message, if that has happened lately."""
         self.pong_at = -math.inf
         self._transport = transport
         self._unwritten = unwritten
@@ -65,6 +66,10 @@ class Connection:
         self._handed_back_at = -math.inf
         self._hand_back_step = self._hand_back_left = 1
         self._requeue_on_close: list[str] = []
+
+    @property
+    def write_error(self) -> NSQError | None:
+        return self.write_failure[1] if self.write_failure else None
 
     def read(self, now: float, buffer: memoryview) -> Iterator[frames.Frames]:
         """Read once. The replies that are yielded are errors for FIN, REQ or TOUCH."""
@@ -116,6 +121,8 @@ class Connection:
         # Heartbeats can be stuck behind a backlog, so replying to them is not enough.
         if now > self._spoke_at + 1.25 * interval:
             self.send(commands.NOP)
+        if self.write_failure and now > self.write_failure[0] + _WRITE_FAILURE_MEMORY:
+            self.write_failure = None
 
     def may_hand_back(self, now: float) -> bool:
         """Tell whether one more message may be handed back now, and count it if so.
@@ -196,7 +203,7 @@ class Connection:
                 raise refusals.explain(reply.text)
             if failed.is_lost:
                 reason = f"nsqd {self.target.address} cannot store messages ({failed.reason})"
-                self.write_error = ServerError(reason, "E_REQ_FAILED")
+                self.write_failure = now, ServerError(reason, "E_REQ_FAILED")
             if not failed.is_pong:
                 return False
             self._pings = max(self._pings - 1, 0)

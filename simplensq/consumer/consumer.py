@@ -235,6 +235,7 @@ class Consumer(Handler):
         if discovery.is_due(now):
             for target, transport in discovery.update(now):
                 self._use(target, transport, now)
+            delivery.forget_losses(self._is_down)
 
         for window in delivery.plan(now, self._ioloop.lag):
             if window in self._connections:
@@ -266,6 +267,8 @@ class Consumer(Handler):
         except FAILURES as error:
             self._lose(connection, error, now)
         else:
+            if connection.pong_at == now:  # The next step of a hand-back may be waiting for this.
+                self.buffer.return_at = now
             if connection.window.is_miscounted and self._is_current(connection):
                 self._discovery.replace(connection.target)
 
@@ -304,6 +307,11 @@ class Consumer(Handler):
     def _is_current(self, connection: Connection) -> bool:
         return self._current.get(connection.target) is connection
 
+    def _is_down(self, target: Target) -> bool:
+        node = self._discovery.nodes.get(target)
+        cause = node and node.error and node.error.__cause__
+        return node is None or isinstance(cause, ConnectionRefusedError)
+
     def _use(self, target: Target, transport: net.Connection | None, now: float) -> None:
         """Start to read from a new connection. An earlier one stays for its acknowledgements."""
         if earlier := self._current.pop(target, None):
@@ -311,6 +319,8 @@ class Consumer(Handler):
             self._replaced[earlier] = None
         if transport:
             connection = Connection(target, self.options.channel, transport, self._unwritten, now)
+            if earlier:
+                connection.write_failure = earlier.write_failure
             self._connections[connection.window] = self._current[target] = connection
             self._ioloop.watch(connection.socket, self, connection, write=False)
             self._delivery.add(connection)
@@ -354,9 +364,13 @@ class Consumer(Handler):
     def _lose(self, connection: Connection, cause: Exception, now: float) -> None:
         dialer, window, address = self.shared.dialer, connection.window, connection.target.address
         error = dialer.diagnose(address, cause)
+        # On a connection that went silent, a message may have been on its way.
+        is_expecting = window.promised and (not window.is_idle or isinstance(cause, TimeoutError))
+        was_busy = window.in_flight or is_expecting
+        if was_busy:
+            self._delivery.lost(connection, now)
         if self._is_current(connection):
-            is_quiet = window.is_idle and now > window.opened_at + _SEEN_EMPTY
-            was_empty = is_quiet and not window.in_flight and not isinstance(cause, TimeoutError)
+            was_empty = window.is_idle and now > window.opened_at + _SEEN_EMPTY and not was_busy
             del self._current[connection.target]
             self._discovery.lost(connection.target, error, now, was_empty)
         elif connection not in self._replaced and connection.close_confirmed:

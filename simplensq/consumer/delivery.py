@@ -7,18 +7,19 @@ and ``idle``, and acts on what they decide. It belongs to the I/O thread, and us
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import cast
 
 from simplensq.consumer.acks import Acks, Held
 from simplensq.consumer.backoff import FailureBackoff
 from simplensq.consumer.buffer import Buffer, Entry, Reader, Signal, Wait
-from simplensq.consumer.connection import Connection
+from simplensq.consumer.connection import Connection, Target
 from simplensq.consumer.discovery import Discovery
 from simplensq.consumer.idle import IdleCheck
 from simplensq.consumer.in_flight import Arrival, InFlight
 from simplensq.consumer.options import Options
 from simplensq.consumer.prefetch import Prefetch
-from simplensq.consumer.rdy import Allocator, Demand, Window
+from simplensq.consumer.rdy import LATEST_SCAN, Allocator, Demand, Window
 from simplensq.consumer.retries import Retries, Verdict
 from simplensq.errors import ConnectError, NSQError
 from simplensq.logs import log
@@ -31,9 +32,6 @@ _BUFFER_COUNT = 100_000
 _PACE_INTERVAL = 0.04
 _STALL = 1.0
 _SUSPECT_ALONE = 1.0  # Seconds for which other workers get no message while a suspect is running.
-
-# An ephemeral channel may drop a message that finds no free slot, and one that is handed back.
-_EPHEMERAL_SLOTS = 200
 
 
 class Delivery:
@@ -53,7 +51,7 @@ class Delivery:
         self._acks = acks
         self._retries = retries
         self._is_ephemeral = options.channel.endswith(names.EPHEMERAL)
-        self.allocator = Allocator(_EPHEMERAL_SLOTS if self._is_ephemeral else 1)
+        self.allocator = Allocator()
         self.in_flight = InFlight(acks, held, buffer, self.allocator, retries, options.auto_touch)
         self._prefetch = Prefetch(min(options.max_in_flight, _BUFFER_COUNT))
         self._backoff = FailureBackoff(options.backoff)
@@ -66,7 +64,7 @@ class Delivery:
         self._done = buffer.taken
         self._readers: list[Reader] = []
         self._waits: list[Wait] = []
-        self._wanted_now = 0
+        self._wanted_now, self._least_slots = 0, 1
         self._releasing: list[Entry] = []
         self._sweep_at = self._active_at = self._discard_until = -math.inf
         self._measure_at = self._suspect_began_at = -math.inf
@@ -84,6 +82,19 @@ class Delivery:
     def restart_idle_timeout(self) -> None:
         if self._idle:
             self._idle.reset()
+
+    def lost(self, connection: Connection, now: float) -> None:
+        """Note a connection that has failed while it may have had messages."""
+        if self._idle:
+            until = now + connection.terms.msg_timeout + LATEST_SCAN
+            self._idle.stranded_until[connection.target] = until
+
+    def forget_losses(self, is_restarted: Callable[[Target], bool]) -> None:
+        """Note the nodes that have gone down: a restart ends all that was in flight."""
+        if self._idle:
+            stranded = self._idle.stranded_until
+            for target in [each for each in stranded if is_restarted(cast(Target, each))]:
+                del stranded[target]
 
     def resumed(self, now: float, gap: float) -> None:
         if gap > self._msg_timeout / 2:
@@ -116,10 +127,9 @@ class Delivery:
         self.restart_idle_timeout()
         if in_flight.has_stale_messages:
             self._discard(now)
-        if now < self._discard_until or is_full:
-            in_flight.hand_back(entries)
-            return
-        if not entries:
+        if is_full:
+            in_flight.hand_back(entries, now)
+        if is_full or not entries:
             return
 
         size_each = read.size / len(read.ids)
@@ -129,6 +139,10 @@ class Delivery:
             arrival.is_surplus = len(buffer) >= self._wanted_now
         return_at = self._prefetch.return_time(now, arrival.is_surplus)
         arrival.return_at = min(return_at, now + self._msg_timeout / 3)
+        if now < self._discard_until:
+            arrival.is_stale, arrival.return_at = True, now
+            buffer.add(entries, size_each, withhold=True)
+            return
         if self._options.max_attempts and frames.has_redeliveries(read.stamps):
             retries = [entry for entry in entries if entry[0]._verdict]
             entries = [entry for entry in entries if not entry[0]._verdict]
@@ -140,7 +154,7 @@ class Delivery:
             if connection.write_error:
                 buffer.add(entries[room:], size_each, withhold=True)
             else:
-                in_flight.hand_back(entries[room:])
+                in_flight.hand_back(entries[room:], now)
             del entries[room:]
         buffer.add(entries, size_each, withhold=self._backoff.is_active)
 
@@ -154,7 +168,9 @@ class Delivery:
         connections = len(self.allocator.windows)
         is_quick = self._prefetch.capacity >= connections
         if self._is_ephemeral:
-            depth, is_quick = max(depth, _EPHEMERAL_SLOTS * connections), True
+            slots = self._prefetch.ephemeral_slots(self.allocator.has_been_idle)
+            self._least_slots = max(slots, 1)
+            depth, is_quick = max(depth, slots * connections), is_quick or slots > 0
 
         verdicts = buffer.verdicts_in_use(self._readers) if self._options.max_attempts else ()
         if self._backoff.is_active:
@@ -175,9 +191,8 @@ class Delivery:
         # A quarter is kept in reserve for what is on its way when bodies suddenly grow.
         fits = int((_BUFFER_SIZE * 0.75 - buffer.size) / self._body_size)
         room = min(self._room(now), self.in_flight.keep_alive.limit - len(self.in_flight.table))
-        demand = Demand(
-            max(int(room), 0), min(wanted, max(fits, not buffered)), wanted_now > buffered, is_quick
-        )
+        wanted, is_waiting = min(wanted, max(fits, not buffered)), wanted_now > buffered
+        demand = Demand(max(int(room), 0), wanted, is_waiting, is_quick, self._least_slots)
         return self.allocator.plan(now, demand, lag)
 
     def end_turn(
@@ -210,7 +225,7 @@ class Delivery:
         elif self._acks.finished or self._acks.others:  # They came before they had to wake us.
             due = now
         if buffer.return_at < due and buffer:
-            due = min(due, max(buffer.return_at, now + 0.005))
+            due = buffer.return_at
         return self._sweep_at if table and self._sweep_at < due else due
 
     def close(self, now: float) -> dict[Connection, list[str]]:
@@ -219,7 +234,7 @@ class Delivery:
             self.allocator.remove(window, now)
         in_flight = self.in_flight
         unacknowledged = in_flight.release_all(now)
-        self._acks.is_closed = True
+        self._acks.close()
         if self._has_ended and self._buffer.taken and in_flight.acknowledged_at == -math.inf:
             log.warning(
                 "the loop over %s took %d message(s) and finished none, so nsqd will deliver "
@@ -296,7 +311,10 @@ class Delivery:
         """Hand back all that is here or on its way, as it may have timed out in a standstill."""
         self._discard_until = now + 0.05 + 2 * self.allocator.delay
         self.in_flight.has_stale_messages = False
-        self.in_flight.hand_back(self._buffer.withdraw(lambda *_: True))
+        self._buffer.withhold_all()
+        self._buffer.return_at = now
+        for _, arrival in self._buffer.withheld:
+            arrival.is_stale, arrival.return_at = True, now
 
     def _hand_back(self, now: float) -> None:
         buffer = self._buffer
@@ -305,21 +323,24 @@ class Delivery:
         buffer.return_at = math.inf
 
         def is_due(message: Message, arrival: Arrival) -> bool:
-            is_kept = self._is_ephemeral or (message._verdict and self._readers)
-            if arrival.connection.write_error or (is_kept and not is_ending):
+            connection = arrival.connection
+            if connection.write_error:
+                return arrival.is_stale
+            is_kept = self._readers and (message._verdict or self._least_slots > 1)
+            if is_kept and not (is_ending or arrival.is_stale):
                 return False
             if now >= arrival.return_at or is_ending:
-                connections.add(arrival.connection)
-                if arrival.connection.may_hand_back(now):
-                    return True
+                connections.add(connection)
+                return connection.may_hand_back(now)
             buffer.return_at = min(buffer.return_at, arrival.return_at)
             return False
 
         entries = buffer.withdraw(is_due)
-        self.in_flight.hand_back(entries)
+        self.in_flight.hand_back(entries, now)
         for connection in connections:
             connection.confirm_hand_back()
-        if self._readers and not is_ending and not all(each.is_surplus for _, each in entries):
+        is_unused_prefetch = not all(each.is_surplus or each.is_stale for _, each in entries)
+        if is_unused_prefetch and self._readers and not is_ending:
             self._prefetch.handed_back()
 
     def _choose_withheld(self, now: float, wanted_now: int, has_suspect: bool) -> None:

@@ -12,7 +12,7 @@ from simplensq.consumer.acks import Ack, Acks, Action, Held
 from simplensq.consumer.buffer import Buffer, Entry, Reader
 from simplensq.consumer.connection import Connection
 from simplensq.consumer.keepalive import KeepAlive
-from simplensq.consumer.rdy import TIMEOUT_SCAN, Allocator
+from simplensq.consumer.rdy import LATEST_SCAN, Allocator
 from simplensq.consumer.retries import Retries, Verdict
 from simplensq.logs import log
 from simplensq.message import Message
@@ -26,6 +26,8 @@ class Arrival:
 
     is_surplus = False
     """Its messages came although the loop had enough, because several nodes sent at once."""
+    is_stale = False
+    """Its messages may have timed out in a standstill, so they must not be yielded."""
     return_at = math.inf
     """When its messages are handed back, if no reader has taken them."""
 
@@ -80,7 +82,9 @@ class InFlight:
         self.has_stale_messages = False
         """Messages have timed out before they could be read, so the network was stalled."""
         self._touched_until: dict[str, float] = {}
-        self._passed: dict[str, Arrival] = {}  # As of the last sweep. See ``keepalive``.
+        # Both map an id to when the delivery that the user has arrived.
+        self._passed: dict[str, float] = {}  # As of the last sweep. See ``keepalive``.
+        self._adopted: dict[str, float] = {}  # Delivered again, and not yielded again.
         self._timed_out: dict[str, tuple[Connection, float]] = {}  # nsqd may still take a FIN.
         self._finished_late: set[str] = set()
 
@@ -99,13 +103,7 @@ class InFlight:
                 if (attempts := arrival.attempts(message.id)) != 1:
                     message._verdict = self._retries.redelivered(message.id, attempts)
         if self._held.expired and not self._held.expired.keys().isdisjoint(ids):
-            # The loop that is still working on the earlier delivery can acknowledge this one.
-            running = {m.id for r in self._buffer.readers.copy() for m in r.in_hand if m._expired}
-            entries = [
-                (message, arrival)
-                for message, _ in entries
-                if message.id not in running or message._verdict is Verdict.HOPELESS
-            ]
+            entries = self._without_unfinished_jobs(entries)
         return entries
 
     def collect(self, now: float) -> tuple[int, int, int]:
@@ -131,7 +129,7 @@ class InFlight:
                 continue
             self.acknowledged_at = now
             if ack.expired:
-                self.keep_alive.acknowledged(now, now - ack.expired.received_at)
+                self.keep_alive.acknowledged(now, ack.expired.received_at)
             if ack.action is not Action.REQUEUE:
                 successes += ack.action is Action.FINISH
                 self._finish([ack.message_id])
@@ -140,10 +138,14 @@ class InFlight:
                 failed_retries += tries > 1
         return successes, failures, failed_retries
 
-    def hand_back(self, entries: list[Entry]) -> None:
-        """Requeue messages that the user has not seen."""
+    def hand_back(self, entries: list[Entry], now: float) -> None:
+        """Requeue messages that the user has not seen, or let them time out if that is safer."""
         for message, _ in entries:
-            if arrival := self._remove(message.id):
+            if not (arrival := self._remove(message.id)):
+                continue
+            if arrival.connection.write_error:
+                self._allocator.allow_for(arrival.connection.window, now)
+            else:
                 arrival.connection.send(commands.req(message.id, 0))
 
     def touch(self, message_id: str, now: float) -> None:
@@ -226,17 +228,41 @@ class InFlight:
         self, now: float, readers: list[Reader], msg_timeout: float
     ) -> dict[str, Reader]:
         """Find the messages that the loop has moved on from, and return those that are in hand."""
-        held, keep_alive = self._held.messages, self.keep_alive
-        for key, arrival in self._passed.items():
-            if key not in held and key not in self._held.expired:
-                keep_alive.acknowledged(now, now - arrival.received_at)
-        yielded = [item for item in self.table.items() if item[0] in held]
+        held, expired, keep_alive = self._held.messages, self._held.expired, self.keep_alive
+        oldest = now
+        for key, received_at in self._passed.items():
+            if key in held or key in expired:
+                oldest = min(oldest, received_at)
+            else:
+                keep_alive.acknowledged(now, received_at)
+        keep_alive.review(now, self.finished + self.requeued, now - oldest, msg_timeout)
+        self._adopted = {key: time for key, time in self._adopted.items() if key in self.table}
+        yielded = [(key, each.received_at) for key, each in self.table.items() if key in held]
         in_hand = {message.id: reader for reader in readers for message in reader.in_hand}
         # The second look at ``held`` leaves out what was in hand at the first, and is done now.
-        self._passed = {key: each for key, each in yielded if key not in in_hand and key in held}
-        oldest = min((arrival.received_at for arrival in self._passed.values()), default=now)
-        keep_alive.review(now, self.finished + self.requeued, now - oldest, msg_timeout)
+        passed = {key: time for key, time in yielded if key in held} | self._adopted
+        self._passed = {key: time for key, time in passed.items() if key not in in_hand}
         return in_hand
+
+    def _without_unfinished_jobs(self, entries: list[Entry]) -> list[Entry]:
+        """Leave out each message whose expired delivery the user is still going to acknowledge.
+
+        That acknowledgement then counts for the new delivery, and the job does not run twice.
+        """
+        running = {m.id for each in self._buffer.readers.copy() for m in each.in_hand if m._expired}
+        others = []
+        for message, arrival in entries:
+            earlier = self._held.expired.get(message.id)
+            if (
+                earlier
+                and earlier.acks is self._acks
+                and message._verdict is not Verdict.HOPELESS
+                and (message.id in running or self.keep_alive.is_still_queued(earlier.received_at))
+            ):
+                self._adopted[message.id] = earlier.received_at
+            else:
+                others.append((message, arrival))
+        return others
 
     def _deadline(self, message_id: str, arrival: Arrival) -> float:
         first = arrival.received_at + arrival.connection.terms.msg_timeout
@@ -332,9 +358,9 @@ class InFlight:
         for key in ids:
             arrival = self.table[key]
             self._timed_out.pop(key, None)
-            self._timed_out[key] = arrival.connection, now + TIMEOUT_SCAN
+            self._timed_out[key] = arrival.connection, now + LATEST_SCAN
             self._allocator.allow_for(arrival.connection.window, now)
-            if key in self._passed:
+            if key in self._passed and key not in self._adopted:
                 passed.append(key)
                 ignored += self.acknowledged_at <= arrival.received_at
             elif key in in_hand and key in self._held.messages:

@@ -171,6 +171,9 @@ class IOLoop:
                 self._close_selector()
                 if not self._subscriptions:
                     self._task, self.read_buffer = None, memoryview(b"")
+                    self._woken.clear()
+                    while self._timers:
+                        self._timers.pop()[2]._timer_at = math.inf
                     return
 
     def _serve(self) -> None:

@@ -19,6 +19,7 @@ import math
 HORIZON = 0.1
 RECENT_FACTOR = 4
 EARNING_AFTER_HAND_BACK = 1 / 64
+EPHEMERAL_SLOTS = 200
 
 SHELF_LIFE = 1.0  # Seconds that a message which was asked for may wait before it is handed back.
 SURPLUS_SHELF_LIFE = 0.1  # The same for one that came only because several nodes sent at once.
@@ -58,6 +59,17 @@ class Prefetch:
             self._earned += done * (EARNING_AFTER_HAND_BACK if self._has_handed_back else earning)
         self.capacity = horizon * self._count * fade / (self._seconds + 1e-9)
         self.depth = int(min(self.capacity, RECENT_FACTOR * self._recent, self._earned, self._most))
+
+    def ephemeral_slots(self, has_been_empty: bool) -> int:
+        """Return the free slots to keep on each connection to an ephemeral channel.
+
+        Without a memory queue, nsqd drops a message that finds no free slot there. A slow loop
+        gets none spare all the same, and neither does a new one that may be facing a backlog:
+        other consumers may share the channel.
+        """
+        if not self._count:
+            return EPHEMERAL_SLOTS if has_been_empty and self._unfinished < HORIZON else 0
+        return min(EPHEMERAL_SLOTS, 10 * int(self.capacity))
 
     def handed_back(self) -> None:
         """Note that the loop did not get to the messages that were fetched for it in time."""

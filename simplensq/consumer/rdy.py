@@ -33,7 +33,7 @@ SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many aga
 IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
 LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
-TIMEOUT_SCAN = 10.0  # Seconds that nsqd may take to notice a timeout.
+LATEST_SCAN = 6.0  # Seconds by which nsqd may be late in ending a timeout or a delay.
 BACKLOG_SHARE = 500  # Backlogs take turns with this many slots, as small reads cost more.
 
 _LONGEST_STRETCH = FLUSH_TIMER / BATCH_TIME
@@ -53,6 +53,8 @@ class Demand(NamedTuple):
     """The loop has nothing to work on."""
     is_quick: bool
     """The loop could take a message from every connection, so idle ones may keep their slots."""
+    least_slots: int
+    """What an idle connection keeps, where there is room."""
 
 
 class Window:
@@ -138,18 +140,18 @@ class Allocator:
     """Shares slots among the connections of one subscription. It is the only writer of RDY.
 
     Its work on each call depends on the connections that are active, not on those that are idle.
-
-    :param least_slots: What an idle connection keeps, where there is room.
     """
 
-    def __init__(self, least_slots: int = 1) -> None:
+    def __init__(self) -> None:
         self.delay = 0.0
         """Seconds from deciding to ask for messages until they have been read, at most."""
         self.due = math.inf
         """When to call ``plan`` again, if nothing happens before."""
         self.is_blocked = False
         """Some connection cannot get a slot until a message is acknowledged."""
-        self._least_slots = least_slots
+        self.has_been_idle = False
+        """Some connection has been found empty."""
+        self._least_slots = 1
         self._round_trip = self.lag = 0.0
         # Dicts serve as ordered sets.
         self.windows: dict[Window, None] = {}
@@ -227,7 +229,7 @@ class Allocator:
     def allow_for(self, window: Window, now: float) -> None:
         """Note that nsqd may still count a message that we have dropped."""
         window._unsure += 1
-        window._unsure_until = now + TIMEOUT_SCAN
+        window._unsure_until = now + LATEST_SCAN
 
     def acknowledged_late(self, window: Window) -> None:
         """Note that nsqd will no longer count one of the messages that timed out."""
@@ -259,7 +261,10 @@ class Allocator:
         """
         self.lag, self.delay = lag, self._round_trip + 2 * lag
         self.due, self.is_blocked = math.inf, False
-        least = self._least_slots
+        least = demand.least_slots
+        if least > self._least_slots:
+            self._queue.update(self.windows)
+        self._least_slots = least
         if least > 1:
             least = max(min(least, demand.room // (2 * len(self.windows) or 1)), 1)
 
@@ -273,8 +278,9 @@ class Allocator:
         if self._queue:
             self._grant(now, demand, least)
         for window in self._filling:
-            # A single slot needs no flush, so its deadline matters only to other connections.
-            if window.slots > least or self._queue or window.wants_probe:
+            # A single slot needs no flush, so its deadline matters only if it changes a plan.
+            is_news = self._queue or window.wants_probe or not self.has_been_idle
+            if window.slots > least or is_news:
                 self.due = min(self.due, window.opened_at + window._patience)
         for window in self._timed:
             self.due = min(self.due, window._settles_at)
@@ -342,6 +348,8 @@ class Allocator:
             self._set_slots(window, now, least)
         self._count_slots(window, window.slots, is_idle=True)
         window._target, window._quick_fills = 1, 0
+        if not self.has_been_idle:
+            self.has_been_idle, self.due = True, now
         self._total_size -= window._size / 2
         window._size /= 2
         if window.slots >= least:

@@ -18,11 +18,11 @@ from collections import OrderedDict
 from typing import TypeVar
 
 from simplensq.backoff import Backoff
+from simplensq.consumer.rdy import LATEST_SCAN
 
 REQUEUE_DELAY = Backoff(initial=1, maximum=600)
 
 _REMEMBERED = 20_000
-_TIMER_SCAN = 6.0  # Seconds by which nsqd may be late in ending a delay.
 
 _T = TypeVar("_T")
 
@@ -81,7 +81,7 @@ class Retries:
         if delay is None:
             delay = REQUEUE_DELAY.delay(attempts)
         if delay:
-            _remember(self._scheduled, message_id, now + delay + _TIMER_SCAN)
+            _remember(self._scheduled, message_id, now + delay + LATEST_SCAN)
         return delay
 
     def count_scheduled(self, now: float) -> int:

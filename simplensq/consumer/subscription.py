@@ -65,11 +65,19 @@ class Subscription:
         """Return a loop that yields ``None`` where another would wait, so one thread can run many.
 
         After a ``None``, ``on_ready`` is called when the loop is worth resuming. It is called on
-        the I/O thread, and must return at once.
+        the I/O thread, and must return at once. If it raises, that is logged.
         """
         checks.function("on_ready", on_ready)
         self._suspended.clear()
-        return self._loops.messages(Reader(), lambda _: on_ready())
+        log = self._consumer.acks.log
+
+        def notify(_: None) -> None:
+            try:
+                on_ready()
+            except Exception as error:
+                log.error("on_ready raised an exception", cause=error)
+
+        return self._loops.messages(Reader(), notify)
 
     def run(self, handler: Callable[[Message], object], *, workers: int = 1) -> None:
         """Call ``handler(message)`` until the loop ends, on ``workers`` threads if more than one.

@@ -341,7 +341,7 @@ class Process:
     the message is neither finished nor requeued.
     """
 
-    def __init__(self, world, job=lambda body: (0, True), workers=1, **options):
+    def __init__(self, world, job=lambda body: (0, True), workers=1, channel="c", **options):
         self.world, self._job = world, job
         self.ioloop = IOLoop(world)
         self.outcomes = []
@@ -361,7 +361,7 @@ class Process:
             connector=SimpleNamespace(submit=self._submit),
         )
         defaults = Client.subscribe.__kwdefaults__
-        self.consumer = Consumer(Options("t", "c", **defaults | options), shared, publish=None)
+        self.consumer = Consumer(Options("t", channel, **defaults | options), shared, publish=None)
         self.consumer.buffer.quorum = workers
         self.subscription = subscription.Subscription(self.consumer)
         for _ in range(workers):
@@ -380,7 +380,9 @@ class Process:
                     message = next(loop)
                 except (StopIteration, NSQError) as end:
                     self.outcomes.append(end if isinstance(end, NSQError) else None)
-                    self.left_at_end += sum(len(node.queue) for node in self.world.nodes)
+                    for node in self.world.nodes:
+                        stranded = {each.body for each in node.in_flight.values() if each.excuses}
+                        self.left_at_end += len(node.queue) + len(stranded - self.world.done.keys())
                     return None
                 if message is None:
                     return None
@@ -422,7 +424,7 @@ class Process:
     def _connect(self, address, *details):
         node = self.world.nodes[address.port - 1]
         if not node.is_up:
-            raise ConnectError(f"nsqd {address}: connection refused")
+            raise ConnectError(f"nsqd {address}: connection refused") from ConnectionRefusedError()
         self._sockets.append(Socket(node))
         connection = Connection(address, self._sockets[-1], 1 << 20)
         connection.terms = Terms(node.max_rdy, node.msg_timeout)

@@ -1,8 +1,10 @@
 """Finish, requeue and touch."""
 
+import gc
 import json
 import random
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -139,3 +141,17 @@ def test_a_loop_stalled_by_its_own_messages_says_so_once(cluster, topic, caplog)
 def test_what_is_not_an_id_is_refused(junk, answer):
     with pytest.raises(ValueError, match="not a message id"):
         getattr(Client(), answer)(junk)
+
+
+def test_a_late_finish_counts_for_a_later_subscription_and_keeps_nothing_alive(cluster, topic):
+    nsq = direct(cluster)
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c", dedupe=True) as messages:
+        message_id, dedupe = next(messages).id, weakref.ref(messages._consumer.dedupe)
+    with nsq.subscribe(topic, "c") as messages:
+        eventually(lambda: gc.collect() >= 0 and dedupe() is None)
+        first = next(messages)
+    with nsq.subscribe(topic, "c") as messages:
+        assert next(messages).id == message_id
+        first.finish()
+    assert +totals(cluster, topic) == {"requeue_count": 2}

@@ -234,8 +234,30 @@ def test_a_full_window_and_a_long_job_are_waited_out_asleep(make_world):
     assert full.ioloop.turns + slow.ioloop.turns - before < 60
 
 
-@pytest.mark.parametrize("is_closed", [False, True])
-def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_world, is_closed):
+def test_a_frozen_node_is_waited_out_asleep_in_the_midst_of_a_hand_back(make_world):
+    world = make_world()
+    world.publish(5000)
+    process = Process(world, lambda body: (100 if body == b"3000" else 0, True))
+    world.run(0.5)
+    world.nodes[0].clients[0]._execute = lambda data: None
+    before = process.ioloop.turns
+    world.run(10)
+    assert process.ioloop.turns - before < 30
+
+
+@pytest.mark.parametrize("has_backlog", [False, True])
+def test_slow_workers_share_an_ephemeral_channel(make_world, has_backlog):
+    world = make_world()
+    world.publish(40 * has_backlog)
+    for _ in range(4):
+        Process(world, lambda body: (0.25, True), channel="c#ephemeral")
+        world.run(0.02)
+    world.publish(40 * (not has_backlog))
+    assert world.run(1.25 * 2.5, world.is_all_done)
+
+
+@pytest.mark.parametrize("then", ["work on", "close", "be suspended"])
+def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_world, then):
     world = make_world()
     world.publish(40_000)
     process = Process(world, lambda body: (100 if body == b"35000" else 0, True))
@@ -243,11 +265,14 @@ def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_wor
     world.nodes[0].is_disk_full = True
     world.run(0.5)
     assert process.subscription.stats.prefetched > 1000
-    if is_closed:
+    if then == "close":
         process.consumer.begin_close()
-    world.run(5 if is_closed else 200)
+    elif then == "be suspended":
+        process.consumer.resumed(world.now, gap=31)
+    world.run(200)
     assert world.nodes[0].lost == 1
-    assert is_closed or len(world.done) == 40_000 - 1
+    assert then == "close" or len(world.done) == 40_000 - 1
+    assert then == "close" or "no space" in str(process.subscription.stats.nodes[0].error)
 
 
 def steady_depth(seconds_each):

@@ -17,6 +17,7 @@ from tests.support import (
     numbered,
     output_of,
     python,
+    totals,
 )
 from tests.support.relay import Relay
 from tests.support.stubs import FakeNsqd, message
@@ -185,3 +186,15 @@ def test_a_connection_is_not_replaced_without_cause(make_cluster, topic):
         before = [each.remote_address for each in consumers(cluster, topic)]
         messages.run(lambda message: None)
         assert [each.remote_address for each in consumers(cluster, topic)] == before
+
+
+def test_a_poll_callback_that_raises_loses_no_finish(make_cluster, topic, caplog):
+    cluster = make_cluster()
+    nsq = direct(cluster)
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c") as messages:
+        loop = messages.poll(lambda: 1 / 0)
+        eventually(lambda: next(loop)).finish()
+        assert next(loop) is None
+    assert "ZeroDivisionError" in caplog.text
+    assert not +totals(cluster, topic)

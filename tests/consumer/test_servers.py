@@ -79,7 +79,7 @@ def test_an_ephemeral_channel_drops_nothing_without_a_memory_queue(
     nsq = direct(cluster)
     with nsq.subscribe(topic, "c#ephemeral") as messages:
         in_background(messages.run, lambda held: (time.sleep(seconds_each), bodies.append(held)))
-        eventually(lambda: consumers(cluster, topic, "c#ephemeral")[0].ready_count)
+        eventually(lambda: consumers(cluster, topic, "c#ephemeral")[0].ready_count > 1)
         for body in numbered(100):
             nsq.publish(topic, body)
             time.sleep(0.001)

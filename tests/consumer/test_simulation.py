@@ -66,7 +66,12 @@ def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
         for client in dice.choice(world.nodes).clients:
             client.in_flight += min(dice.choice([1, 3]), client.sent)
 
+    def cut():
+        for client in list(dice.choice(world.nodes).clients):
+            client.hang_up()
+
     world.after(0.6, leak)
+    world.after(dice.uniform(0.05, 0.5), cut)
     options = {
         "idle_timeout": dice.choice([0, 0.05, 1]),
         "max_in_flight": dice.choice([1, 5, 2500]),
@@ -81,7 +86,7 @@ def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
         else:
             assert isinstance(process.outcomes[0], ConnectError)
         process.consumer.begin_close()
-        world.run(1)
+        world.run(10)
 
 
 def test_no_member_of_a_fleet_takes_an_outage_for_an_empty_queue(world):
@@ -179,3 +184,56 @@ def test_an_outage_gets_a_bounded_rate_of_calls_and_its_end_full_speed(world):
         assert 5 * processes <= calls <= 25 * processes
     full_speed = processes * workers / seconds
     assert len(times) - bisect_left(times, ends) > min(full_speed, 600)
+
+
+def hold_each(world, act):
+    """Start a loop that passes each message to `act`, and does not acknowledge it."""
+    process = Process(world, workers=0)
+
+    def resume():
+        while message := next(loop):
+            world.tries[message.body] += 1
+            if seconds := act(message):
+                return world.after(seconds, resume)
+        return None
+
+    loop = process.subscription.poll(lambda: world.after(0, resume))
+    resume()
+
+
+@pytest.mark.parametrize("seconds_each", [0.1, 4])  # The second outlasts --max-msg-timeout.
+def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
+    free_at = [world.now] * 4
+
+    def finish(message):
+        world.done[message.body] = world.now
+        message.finish()
+
+    def submit(message):
+        free_at.sort()
+        free_at[0] = max(free_at[0], world.now) + seconds_each * world.dice.uniform(0.5, 1.5)
+        world.after(free_at[0] - world.now, partial(finish, message))
+
+    for node in world.nodes:
+        node.msg_timeout = 60
+    spread(world, 1100)
+    hold_each(world, submit)
+    world.run(1.2 * 1100 * seconds_each / 4)
+    assert world.is_all_done()
+    assert world.tries.total() < 1100 * (1.01 if seconds_each < 1 else 1.2)
+
+
+def test_a_loop_that_collects_and_then_finishes_is_never_held_up(world):
+    held = []
+
+    def collect(message):
+        held.append(message)
+        if len(held) == 100:
+            while held:
+                world.done[held[-1].body] = world.now
+                held.pop().finish()
+        return 0.025
+
+    spread(world, 600)
+    hold_each(world, collect)
+    assert world.run(600 * 0.025 + 1.5, world.is_all_done)
