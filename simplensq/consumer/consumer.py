@@ -18,6 +18,7 @@ from simplensq.consumer.connection import Connection, Target
 from simplensq.consumer.dedupe import Dedupe
 from simplensq.consumer.delivery import Delivery
 from simplensq.consumer.discovery import Connector, Discovery
+from simplensq.consumer.ending import Ending
 from simplensq.consumer.in_flight import message_ids
 from simplensq.consumer.ioloop import Handler, IOLoop
 from simplensq.consumer.options import Options
@@ -217,25 +218,27 @@ class Consumer(Handler):
         self._discovery = Discovery(
             self.options, shared.dialer, shared.poller, shared.connector, self.wake
         )
-        self._delivery = Delivery(
-            self.options, self.buffer, self.acks, shared.held, self._retries, self._settings.timeout
+        self._delivery = Delivery(self.options, self.buffer, self.acks, shared.held, self._retries)
+        self._ending = Ending(
+            self.options, self._delivery, self._discovery, self._retries, self._settings.timeout
         )
         self.buffer.wake_on_wait = True
 
     def _run(self, now: float, ready: list[Connection]) -> float:
         """Take one turn: collect acknowledgements, read, plan RDY, write, and wake the loops."""
-        delivery, discovery = self._delivery, self._discovery
-        delivery.begin_turn(now)
+        delivery, discovery, ending = self._delivery, self._discovery, self._ending
+        if delivery.begin_turn(now):
+            ending.raise_if_abandoned(now)
         for connection in ready:
             self._read(connection, now)
         # The checks of all subscriptions fall on the same moments, so that they share a wake-up.
         period = self._settings.heartbeat_interval / 8
-        if now // period > self._checked_at // period or delivery.is_checking_idle:
+        if now // period > self._checked_at // period or ending.is_checking_idle:
             self._check_connections(now)
         if discovery.is_due(now):
             for target, transport in discovery.update(now):
                 self._use(target, transport, now)
-            delivery.forget_losses(self._is_down)
+            ending.forget_losses_on_stopped_nodes()
 
         for window in delivery.plan(now, self._ioloop.lag):
             if window in self._connections:
@@ -244,12 +247,12 @@ class Consumer(Handler):
             self._write(self._unwritten.popitem()[0], now)
 
         due = self._close_replaced(now) if self._replaced else math.inf
-        due = min(due, delivery.end_turn(now, discovery, self._current.values()))
+        due = min(due, ending.update(now, delivery.end_turn(now), self._current.values()))
         if self._is_starting:
             due = min(due, self._check_start(now))
         if self._unwritten:
             return now
-        return min(due, discovery.due, (now // period + 1.001) * period)
+        return min(due, delivery.due, discovery.due, (now // period + 1.001) * period)
 
     def _read(self, connection: Connection, now: float) -> None:
         if connection.window not in self._connections:
@@ -307,11 +310,6 @@ class Consumer(Handler):
     def _is_current(self, connection: Connection) -> bool:
         return self._current.get(connection.target) is connection
 
-    def _is_down(self, target: Target) -> bool:
-        node = self._discovery.nodes.get(target)
-        cause = node and node.error and node.error.__cause__
-        return node is None or isinstance(cause, ConnectionRefusedError)
-
     def _use(self, target: Target, transport: net.Connection | None, now: float) -> None:
         """Start to read from a new connection. An earlier one stays for its acknowledgements."""
         if earlier := self._current.pop(target, None):
@@ -330,7 +328,7 @@ class Consumer(Handler):
             if not (connection.window.in_flight or connection.is_closing):
                 connection.begin_close(now, self._settings.timeout, [])
         if closing := [each for each in self._replaced if each.is_closing]:
-            self._delivery.restart_idle_timeout()  # They may still requeue messages.
+            self._ending.restart_idle_timeout()  # They may still requeue messages.
         return self._continue_closes(now, closing)
 
     def _close(self, now: float, ready: list[Connection]) -> float:
@@ -339,6 +337,7 @@ class Consumer(Handler):
             self._discovery.close()
             self._current.clear()
             unacknowledged = self._delivery.close(now)
+            self._ending.warn_if_none_finished(self.buffer.taken)
             for connection in self._connections.values():
                 if not connection.is_closing:
                     message_ids = unacknowledged.get(connection, [])
@@ -368,7 +367,7 @@ class Consumer(Handler):
         is_expecting = window.promised and (not window.is_idle or isinstance(cause, TimeoutError))
         was_busy = window.in_flight or is_expecting
         if was_busy:
-            self._delivery.lost(connection, now)
+            self._ending.lost(connection, now)
         if self._is_current(connection):
             was_empty = window.is_idle and now > window.opened_at + _SEEN_EMPTY and not was_busy
             del self._current[connection.target]

@@ -3,15 +3,12 @@
 Silence shows nothing: a node may be frozen, or may have had no free slot. So once the loop has
 waited for ``idle_timeout``, each connection must pass three steps. It gets a free slot, it replies
 to a ping without sending a message, and it is probed in case nsqd's in-flight count is wrong.
-
-If a busy connection is lost, nsqd keeps its messages in flight until they time out, and nothing
-shows on the next connection. So the check waits until then, unless the node has been restarted.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import Protocol
 
 from simplensq.consumer.rdy import Allocator, Window
@@ -24,9 +21,6 @@ class Pingable(Protocol):
     pong_at: float
     """When every ping so far had been replied to. It is infinity while one is outstanding."""
 
-    @property
-    def target(self) -> Hashable: ...
-
     def ping(self, deadline: float) -> None: ...
 
 
@@ -38,8 +32,6 @@ class IdleCheck:
         self._idle_timeout = idle_timeout
         self._ping_timeout = ping_timeout
         self._pinged: dict[Pingable, bool] = {}  # Whether its probe has been asked for.
-        self.stranded_until: dict[Hashable, float] = {}
-        """For each target, when the messages of a lost connection will be back in its queue."""
         self.reset()
 
     def reset(self) -> None:
@@ -50,13 +42,13 @@ class IdleCheck:
         while self._pinged:
             self._pinged.popitem()[0].window.is_pinned = False
 
-    def update(self, now: float, connections: Collection[Pingable]) -> bool:
-        """Take the next steps, and tell whether every connection has been shown to be empty."""
+    def update(self, now: float, connections: Collection[Pingable], not_before: float) -> bool:
+        """Take the next steps, and tell whether every connection has been shown to be empty.
+
+        :param not_before: Until then, messages of a lost connection may return to the queue.
+        """
         self.waiting_since = min(self.waiting_since, now)
-        self.due = self.waiting_since + self._idle_timeout
-        if self.stranded_until:
-            stranded = (self.stranded_until.get(each.target, 0) for each in connections)
-            self.due = max(self.due, *stranded, 0)
+        self.due = max(self.waiting_since + self._idle_timeout, not_before)
         if now < self.due:
             return False
         self.began_at = min(self.began_at, now)

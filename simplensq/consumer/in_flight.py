@@ -79,6 +79,8 @@ class InFlight:
         self.keep_alive = KeepAlive()
         self.finished = self.requeued = 0
         self.acknowledged_at = -math.inf
+        self.changed_at = -math.inf
+        """When a message last came from nsqd's queue, or went back to it."""
         self.has_stale_messages = False
         """Messages have timed out before they could be read, so the network was stalled."""
         self._touched_until: dict[str, float] = {}
@@ -90,7 +92,7 @@ class InFlight:
 
     def admit(self, connection: Connection, read: frames.Frames, now: float) -> list[Entry]:
         """Record the messages of one read, and return those that are for the loop."""
-        ids = message_ids(connection, read)
+        ids, self.changed_at = message_ids(connection, read), now
         arrival = Arrival(connection, self._acks, ids, read.stamps, now)
         entries = list(zip(map(Message, zip(ids, read.bodies, strict=True)), repeat(arrival)))
         self._allocator.received(connection.window, now, len(ids))
@@ -311,6 +313,7 @@ class InFlight:
         delay = self._retries.requeued(now, message_id, attempts, ack.delay)
         arrival.connection.send(commands.req(message_id, delay))
         self.requeued += 1
+        self.changed_at = now
         return max(self._retries.tries(message_id, attempts), 1)
 
     def _resolve_duplicates(
