@@ -19,7 +19,7 @@ from simplensq.errors import (
 )
 from simplensq.events import Event
 from simplensq.message import Batch, Message
-from simplensq.publishing.pipeline import Pipeline
+from simplensq.producer.pipeline import Pipeline
 from simplensq.version import __version__
 
 # A program that publishes once and exits should not wait for these to load.

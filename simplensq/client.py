@@ -17,7 +17,7 @@ from simplensq.errors import NSQError
 from simplensq.events import Event, Events
 from simplensq.message import Message, check_requeue
 from simplensq.net.dialer import Dialer
-from simplensq.publishing.arguments import (
+from simplensq.producer.arguments import (
     Body,
     check_bodies,
     check_body,
@@ -25,9 +25,9 @@ from simplensq.publishing.arguments import (
     check_iterable,
     check_topic,
 )
-from simplensq.publishing.pipeline import Pipeline
-from simplensq.publishing.pool import Call, Pool
-from simplensq.publishing.sender import Sender, unconfirmed_error
+from simplensq.producer.batcher import Batcher, unconfirmed_error
+from simplensq.producer.pipeline import Pipeline
+from simplensq.producer.pool import Call, Pool
 from simplensq.settings import Compression, Settings, Strategy
 from simplensq.wire import commands
 
@@ -220,7 +220,7 @@ class Client:
             with self.pipeline() as pipeline:
                 pipeline._publish_all(topic, delay, bodies)
             return pipeline.confirmed
-        return Sender(self._pool).send_all(topic, delay, check_bodies(bodies))
+        return Batcher(self._pool).send_all(topic, delay, check_bodies(bodies))
 
     def pipeline(self) -> Pipeline:
         """Return a context manager whose ``publish`` does not wait; leaving the block does."""

@@ -14,12 +14,12 @@ from simplensq.backoff import chance
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, Dialer, combine, is_outage
-from simplensq.publishing.line import Line
-from simplensq.publishing.nodes import Node, Nodes
+from simplensq.producer.connection import Connection
+from simplensq.producer.nodes import Node, Nodes
 
 _MAX_IDLE = 60  # Seconds. A firewall may forget a silent connection and tell neither end.
 _NODE_FAULTS = ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED")  # Shutting down, or a bad disk.
-_NO_LINES: Mapping[Address, Line] = {}
+_NO_CONNECTIONS: Mapping[Address, Connection] = {}
 
 
 class Call:
@@ -34,7 +34,7 @@ class Call:
 
 
 class Pool:
-    """Lends lines to callers. A line is used by one caller at a time, so none waits for another."""
+    """Lends connections to callers. A connection is used by one caller at a time, so none waits for another."""
 
     def __init__(self, dialer: Dialer) -> None:
         self._settings = settings = dialer.settings
@@ -56,7 +56,7 @@ class Pool:
         self._nodes.close()
 
     @property
-    def breadth(self) -> int:
+    def node_count(self) -> int:
         """How many nodes share the load."""
         return 1 if self._settings.strategy == "failover" else len(self._nodes.healthy) or 1
 
@@ -68,20 +68,20 @@ class Pool:
     def deliver(self, command: bytes, call: Call) -> None:
         """Return once some node has confirmed ``command``."""
         while True:
-            line = self.lease(call)
+            connection = self.lease(call)
             try:
-                line.send(command, call.turn_ends)
-                line.confirm(call.turn_ends)
+                connection.send(command, call.turn_ends)
+                connection.confirm(call.turn_ends)
             except FAILURES as error:
-                self.discard(line, error, call)
+                self.discard(connection, error, call)
             except BaseException:
-                line.close()
+                connection.close()
                 raise
             else:
-                return self.release(line)
+                return self.release(connection)
 
-    def lease(self, call: Call, held: Mapping[Address, Line] = _NO_LINES) -> Line:
-        """Return a line to the node whose turn it is: from ``held``, idle, or newly dialled."""
+    def lease(self, call: Call, held: Mapping[Address, Connection] = _NO_CONNECTIONS) -> Connection:
+        """Return a connection to the node whose turn it is: from ``held``, idle, or newly dialled."""
         nodes = self._nodes
         while True:
             now = monotonic()
@@ -98,9 +98,9 @@ class Pool:
             if node.address in held:
                 return held[node.address]
             try:
-                while now - (line := node.idle.pop()).heard_at > _MAX_IDLE:
-                    line.close()
-                return line
+                while now - (connection := node.idle.pop()).heard_at > _MAX_IDLE:
+                    connection.close()
+                return connection
             except IndexError:
                 pass
             try:
@@ -109,31 +109,31 @@ class Pool:
                 error.__cause__ = error.__context__ = None  # Their frames lead back here.
                 call.failed[node.address] = error.with_traceback(None)
 
-    def release(self, line: Line) -> None:
-        """Take back a line on which no reply is due."""
+    def release(self, connection: Connection) -> None:
+        """Take back a connection on which no reply is due."""
         nodes = self._nodes
-        if node := nodes.all.get(line.address):
+        if node := nodes.all.get(connection.address):
             node.failures = 0
-            node.idle.append(line)
+            node.idle.append(connection)
         if node is None or nodes.closed:
-            line.close()
+            connection.close()
 
-    def discard(self, line: Line, cause: Exception, call: Call) -> None:
-        """Close a line that failed. Raise if the message is at fault, rather than the node."""
-        line.close()
-        if self._dialer.adapt(line.address, cause):
+    def discard(self, connection: Connection, cause: Exception, call: Call) -> None:
+        """Close a connection that failed. Raise if the message is at fault, rather than the node."""
+        connection.close()
+        if self._dialer.adapt(connection.address, cause):
             return
-        error = self._dialer.diagnose(line.address, cause)
+        error = self._dialer.diagnose(connection.address, cause)
         if isinstance(error, ServerError) and error.code in _NODE_FAULTS:
             error = ConnectError(str(error))
         if isinstance(error, ServerError | AuthError):
             raise error from None
-        self._events.emit("disconnected", line.address, error)
-        if (node := self._nodes.all.get(line.address)) is None:
+        self._events.emit("disconnected", connection.address, error)
+        if (node := self._nodes.all.get(connection.address)) is None:
             return
         node.was_lost = True
-        if line.proven and isinstance(cause, EOFError | ConnectionResetError):
-            node.close_idle()  # It may have restarted since: a new line will tell.
+        if connection.is_reused and isinstance(cause, EOFError | ConnectionResetError):
+            node.close_idle()  # It may have restarted since: a new connection will tell.
         else:
             call.failed[node.address] = error
             self._nodes.leave_out(node, error, hung=isinstance(cause, TimeoutError))

@@ -14,7 +14,7 @@ from simplensq.errors import NSQError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
 from simplensq.net.lookupd import Lookups, reachable
-from simplensq.publishing.line import Line
+from simplensq.producer.connection import Connection
 
 _LOOKUP_WAIT = 0.25  # After this, known nodes are tried again while the lookup goes on.
 
@@ -22,18 +22,18 @@ _LOOKUP_WAIT = 0.25  # After this, known nodes are tried again while the lookup 
 class Node:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.idle: list[Line] = []
-        """Lines that nobody is using. Whoever pops one owns it."""
+        self.idle: list[Connection] = []
+        """Connections that nobody is using. Whoever pops one owns it."""
         self.error: NSQError | None = None
         """Why it is left out, if it is."""
         self.was_lost = False
         self.failures = 0
         """Since it last confirmed a message."""
-        self.rests_until = -math.inf
+        self.backoff_until = -math.inf
         self.probe_at = math.inf
 
     def close_idle(self) -> bool:
-        """Close the idle lines; tell whether there were any."""
+        """Close the idle connections; tell whether there were any."""
         for count in range(len(self.idle) + 1):
             try:
                 self.idle.pop().close()
@@ -61,31 +61,33 @@ class Nodes:
         self.review_at = self._lookup_at
         self.closed = False
 
-    def dial(self, node: Node, deadline: float) -> Line:
-        """Open a line, and record how that went."""
+    def dial(self, node: Node, deadline: float) -> Connection:
+        """Open a connection, and record how that went."""
         try:
-            line = Line(self._dialer.publisher(node.address, deadline))
+            connection = Connection(self._dialer.publisher(node.address, deadline))
         except NSQError as error:
             self._events.emit("error", node.address, error)
             self.leave_out(node, error)
             raise
         self._events.emit("reconnected" if node.was_lost else "connected", node.address)
         node.was_lost, node.error = False, None
-        node.rests_until, node.probe_at = -math.inf, math.inf
+        node.backoff_until, node.probe_at = -math.inf, math.inf
         self.review()
-        return line
+        return connection
 
     def leave_out(self, node: Node, error: NSQError, hung: bool = False) -> None:
         backoff = self._settings.reconnect
         node.close_idle()
         node.error = error
         # With no healthy node, every caller dials. That must not lengthen the backoff.
-        if (now := monotonic()) >= node.rests_until:
+        if (now := monotonic()) >= node.backoff_until:
             # One that passes its probe and hangs on a message again would stall call after call.
             relapsed = hung and node.failures > 0
             node.failures += 1
-            node.rests_until = now + (backoff.maximum if relapsed else backoff.delay(node.failures))
-        node.probe_at = node.rests_until
+            node.backoff_until = now + (
+                backoff.maximum if relapsed else backoff.delay(node.failures)
+            )
+        node.probe_at = node.backoff_until
         self.review()
 
     def review(self) -> None:
@@ -141,10 +143,10 @@ class Nodes:
 
     def _probe(self, node: Node) -> None:
         try:
-            line = self.dial(node, monotonic() + self._settings.timeout)
+            connection = self.dial(node, monotonic() + self._settings.timeout)
         except NSQError:
             return
-        line.proven = True
-        node.idle.append(line)
+        connection.is_reused = True
+        node.idle.append(connection)
         if self.closed:
             node.close_idle()

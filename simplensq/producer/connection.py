@@ -5,8 +5,8 @@ from __future__ import annotations
 from time import monotonic
 
 from simplensq.errors import ProtocolError
+from simplensq.net import connection as net
 from simplensq.net import sockets
-from simplensq.net.connection import Connection
 from simplensq.wire import frames, refusals
 
 # Changing a socket's timeout is a system call, so it is set once and deadlines are checked
@@ -15,24 +15,24 @@ _TICK = 0.05
 _READ_SIZE = 448  # Replies are short, and Python allocates fastest below 512 bytes.
 
 
-class Line:
+class Connection:
     """Once an exchange has failed or been interrupted, the replies are out of step: close it."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self.address = connection.address
+    def __init__(self, transport: net.Connection) -> None:
+        self._transport = transport
+        self.address = transport.address
         self.closed = False
-        self.proven = False
+        self.is_reused = False
         """It has confirmed something, so a sudden end may only mean that it went stale."""
         self.heard_at = monotonic()
-        connection.socket.settimeout(_TICK)
+        transport.socket.settimeout(_TICK)
 
     def send(self, command: bytes, deadline: float) -> None:
-        connection = self._connection
-        data: bytes | memoryview = connection.stream.encode(command)
+        transport = self._transport
+        data: bytes | memoryview = transport.stream.encode(command)
         while True:
             try:
-                if (sent := connection.socket.send(data)) == len(data):
+                if (sent := transport.socket.send(data)) == len(data):
                     return
                 data = memoryview(data)[sent:]
             except TimeoutError:
@@ -43,11 +43,11 @@ class Line:
 
     def confirm(self, deadline: float) -> None:
         """Wait for the next reply, and raise unless it is OK."""
-        connection = self._connection
-        reply = connection.stream.reply()
+        transport = self._transport
+        reply = transport.stream.reply()
         while reply is None:
             try:
-                reply = connection.stream.reply(connection.receive(_READ_SIZE))
+                reply = transport.stream.reply(transport.receive(_READ_SIZE))
             except TimeoutError:
                 reply = None
             if reply is None:
@@ -56,9 +56,9 @@ class Line:
             raise refusals.explain(reply.text)
         if reply.text != frames.OK:
             raise ProtocolError(f"it said {reply.text[:40]!r} where nsqd says OK")
-        self.proven = True
+        self.is_reused = True
         self.heard_at = monotonic()
 
     def close(self) -> None:
         self.closed = True
-        self._connection.close()
+        self._transport.close()

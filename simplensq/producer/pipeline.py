@@ -15,18 +15,18 @@ from typing import NamedTuple
 from simplensq import process, threads
 from simplensq.errors import PublishError
 from simplensq.logs import log
-from simplensq.publishing.arguments import Body, check_body, check_delay, check_topic
-from simplensq.publishing.pool import Pool
-from simplensq.publishing.sender import Sender, unconfirmed_error
+from simplensq.producer.arguments import Body, check_body, check_delay, check_topic
+from simplensq.producer.batcher import Batcher, unconfirmed_error
+from simplensq.producer.pool import Pool
 
-_LINGER = 0.005  # Seconds that a message waits for company.
+_LINGER = 0.005  # Seconds to wait for more messages before sending a batch.
 _BUFFER_SIZE = 1 << 20  # Bytes at which the caller waits for them to be written.
 _OVERHEAD = 40  # What a buffered message costs besides its body.
 
 _Route = tuple[str, float]  # A topic and a delay.
 
 
-class _Order(NamedTuple):
+class _Request(NamedTuple):
     flush: bool
     done: SimpleQueue[None]
 
@@ -50,12 +50,12 @@ class Pipeline:
         self._buffer: list[tuple[_Route, bytes]] = []
         self._bulk: list[bytes] = []  # For publish_many, whose bodies all have one route.
         self._bulk_route: _Route = ("", 0)
-        self._orders: SimpleQueue[_Order] = SimpleQueue()
+        self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._size = 0
         self._running = False
         self._next_thread: threads.Task | None = None
-        self._sending = threading.Lock()  # Held by the thread that is using the sender.
-        self._sender = Sender(self._pool)
+        self._sending = threading.Lock()  # Held by the thread that is using the batcher.
+        self._batcher = Batcher(self._pool)
         self._failures: list[PublishError] = []  # Kept until raised: a flush can be interrupted.
 
     def __enter__(self) -> Pipeline:
@@ -70,13 +70,13 @@ class Pipeline:
             log.error("while leaving on %s: %s", kind.__name__, failure)
 
     def __del__(self) -> None:
-        if (sender := vars(self).get("_sender")) and sender.cause:
-            log.error("a pipeline was dropped without a flush: %s", sender.take_error())
+        if (batcher := vars(self).get("_batcher")) and batcher.cause:
+            log.error("a pipeline was dropped without a flush: %s", batcher.take_error())
 
     @property
     def confirmed(self) -> int:
         """How many of this pipeline's messages nsqd has confirmed so far."""
-        return self._sender.confirmed
+        return self._batcher.confirmed
 
     def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
         """Take a message, which goes out within 50 ms.
@@ -87,8 +87,8 @@ class Pipeline:
         route, body = (check_topic(topic), check_delay(delay)), check_body(body)
         self._buffer.append((route, body))
         self._size += len(body) + _OVERHEAD
-        if self._size >= _BUFFER_SIZE or self._sender.cause or not self._running:
-            self._attend(self._size >= _BUFFER_SIZE)
+        if self._size >= _BUFFER_SIZE or self._batcher.cause or not self._running:
+            self._hand_over(self._size >= _BUFFER_SIZE)
 
     def flush(self) -> None:
         """Wait until every message taken is confirmed, or raise :class:`PublishError`.
@@ -96,8 +96,8 @@ class Pipeline:
         A failure is raised once, and the pipeline can be used again afterwards.
         """
         # In the order that a message moves, so that none slips between two of the checks.
-        if self._buffer or self._bulk or self._sending.locked() or self._sender.cause:
-            self._order(flush=True)
+        if self._buffer or self._bulk or self._sending.locked() or self._batcher.cause:
+            self._request(flush=True)
         if failures := self._failures[:]:
             last, count = failures[-1], len(failures)
             unconfirmed = [pair for failure in failures for pair in failure.unconfirmed]
@@ -112,35 +112,35 @@ class Pipeline:
     def _publish_all(self, topic: str, delay: float, bodies: Iterable[Body]) -> None:
         """Do what ``publish`` does for each body, on a pipeline that has no other use."""
         self._bulk_route = topic, delay
-        buffer, sender, size = self._bulk, self._sender, 0
+        buffer, batcher, size = self._bulk, self._batcher, 0
         for body in bodies:
             if type(body) is not bytes or not body:
                 try:
                     body = check_body(body)
                 except (TypeError, ValueError) as error:
                     self.flush()
-                    if not sender.confirmed:
+                    if not batcher.confirmed:
                         raise
-                    raise unconfirmed_error(error, sender.confirmed, [(topic, body)]) from error  # type: ignore[list-item]
+                    raise unconfirmed_error(error, batcher.confirmed, [(topic, body)]) from error  # type: ignore[list-item]
             buffer.append(body)
             size += len(body) + _OVERHEAD
-            if size >= _BUFFER_SIZE or sender.cause or not self._running:
-                self._attend(size >= _BUFFER_SIZE)
+            if size >= _BUFFER_SIZE or batcher.cause or not self._running:
+                self._hand_over(size >= _BUFFER_SIZE)
                 size = 0
 
-    def _attend(self, full: bool) -> None:
-        if self._sender.cause:
+    def _hand_over(self, full: bool) -> None:
+        if self._batcher.cause:
             self.flush()
         elif full:
-            self._order(flush=False)
+            self._request(flush=False)
         else:
             self._start()
 
-    def _order(self, flush: bool) -> None:
-        order = _Order(flush, SimpleQueue())
-        self._orders.put(order)
+    def _request(self, flush: bool) -> None:
+        request = _Request(flush, SimpleQueue())
+        self._requests.put(request)
         self._start()
-        threads.wait_for(order.done)
+        threads.wait_for(request.done)
 
     def _start(self) -> None:
         """See that a thread will look at the work. A spare one only waits its turn and ends."""
@@ -155,29 +155,29 @@ class Pipeline:
             self._running, self._next_thread = True, None
             while True:
                 try:
-                    order = self._orders.get(timeout=_LINGER)
+                    request = self._requests.get(timeout=_LINGER)
                 except Empty:
-                    order = None
-                self._serve(order)
-                if (order is None or order.flush) and self._retire():
+                    request = None
+                self._serve(request)
+                if (request is None or request.flush) and self._stop_if_idle():
                     return
 
-    def _serve(self, order: _Order | None) -> None:
+    def _serve(self, request: _Request | None) -> None:
         failure = None
         try:
             for (topic, delay), bodies in self._take().items():
-                self._sender.send(topic, delay, bodies)
-            if order is None or order.flush:
-                self._sender.drain()
-            if order and order.flush:
-                failure = self._sender.take_error()
+                self._batcher.send(topic, delay, bodies)
+            if request is None or request.flush:
+                self._batcher.drain()
+            if request and request.flush:
+                failure = self._batcher.take_error()
         except Exception as error:  # Out of memory or of threads. The caller must not hang.
             failure = PublishError(f"the pipeline lost track of messages: {error!r}")
             failure.confirmed, failure.__cause__ = self.confirmed, error
         if failure:
             self._failures.append(failure)
-        if order:
-            order.done.put(None)
+        if request:
+            request.done.put(None)
 
     def _take(self) -> dict[_Route, list[bytes]]:
         self._size = 0
@@ -188,7 +188,7 @@ class Pipeline:
             routes[route].append(body)
         return routes
 
-    def _retire(self) -> bool:
+    def _stop_if_idle(self) -> bool:
         self._running = False  # First, so that whoever adds work next starts a thread.
-        self._running = bool(self._buffer or self._bulk) or not self._orders.empty()
+        self._running = bool(self._buffer or self._bulk) or not self._requests.empty()
         return not self._running

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from simplensq.errors import NSQError, PublishError, ServerError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, is_outage
-from simplensq.publishing.line import Line
-from simplensq.publishing.pool import Call, Pool
+from simplensq.producer.connection import Connection
+from simplensq.producer.pool import Call, Pool
 from simplensq.wire import commands
 
 _MAX_BATCH_COUNT = 1000
@@ -47,14 +47,14 @@ class _Batch(NamedTuple):
         return commands.mpub(self.topic, self.bodies)
 
 
-class _Flight(NamedTuple):
+class _Sent(NamedTuple):
     batch: _Batch
-    line: Line
+    connection: Connection
     size: int
     sent_at: float
 
 
-class Sender:
+class Batcher:
     """Every message given to it ends up in ``confirmed`` or in the next ``take_error()``.
 
     It gives up once nothing has been confirmed for the client's timeout. One thread at a time
@@ -63,9 +63,9 @@ class Sender:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._lines: dict[Address, Line] = {}
-        self._flights: deque[_Flight] = deque()
-        self._flying_size = 0
+        self._connections: dict[Address, Connection] = {}
+        self._pending: deque[_Sent] = deque()
+        self._pending_size = 0
         self._deadline = 0.0
         self.confirmed = 0
         self._forget_failures()
@@ -77,24 +77,24 @@ class Sender:
         while start < len(bodies):
             call = Call(self._deadline)
             try:
-                self._check_hope(topic, delay)
-                line = self._pool.lease(call, self._lines)
+                self._raise_if_failed(topic, delay)
+                connection = self._pool.lease(call, self._connections)
             except NSQError as error:
                 self._fail(_Batch(topic, delay, bodies[start:]), error)
                 return
-            self._lines[line.address] = line
-            most = 1 if delay else min(-(-len(bodies) // self._pool.breadth), _MAX_BATCH_COUNT)
+            self._connections[connection.address] = connection
+            most = 1 if delay else min(-(-len(bodies) // self._pool.node_count), _MAX_BATCH_COUNT)
             batch = _Batch(topic, delay, self._cut(bodies[start : start + most]))
             start += len(batch.bodies)
-            self._launch(batch, line, call)
+            self._write(batch, connection, call)
 
     def drain(self) -> None:
         """Wait for every reply."""
         self._renew_deadline()
-        while self._flights:
-            self._land()
-        while self._lines:
-            self._pool.release(self._lines.popitem()[1])
+        while self._pending:
+            self._await_ok()
+        while self._connections:
+            self._pool.release(self._connections.popitem()[1])
 
     def send_all(self, topic: str, delay: float, bodies: Sequence[bytes]) -> int:
         """Send and wait, on a thread that may be interrupted. Return the count confirmed."""
@@ -102,8 +102,8 @@ class Sender:
             self.send(topic, delay, bodies)
             self.drain()
         finally:
-            for line in self._lines.values():  # Any that are left may have replies due.
-                line.close()
+            for connection in self._connections.values():  # Any that are left may have replies due.
+                connection.close()
         if error := self.take_error():
             raise error
         return self.confirmed
@@ -125,7 +125,7 @@ class Sender:
     def _renew_deadline(self) -> None:
         self._deadline = monotonic() + self._pool.timeout
 
-    def _check_hope(self, topic: str, delay: float) -> None:
+    def _raise_if_failed(self, topic: str, delay: float) -> None:
         if self.cause and (self._gave_up or (topic, delay) in self._refused):
             raise self.cause
 
@@ -135,53 +135,53 @@ class Sender:
             bodies = bodies[: max(1, len(bodies) * limit // size)]
         return bodies
 
-    def _launch(self, batch: _Batch, line: Line, call: Call) -> None:
+    def _write(self, batch: _Batch, connection: Connection, call: Call) -> None:
         command = batch.encode()
         try:
-            line.send(command, call.turn_ends)
+            connection.send(command, call.turn_ends)
         except FAILURES as error:
-            self._discard(line, error, call)
-        flights = self._flights
-        flights.append(_Flight(batch, line, len(command), monotonic()))
-        self._flying_size += len(command)
-        while flights and (
-            self._flying_size > _WINDOW_SIZE
-            or len(flights) > _WINDOW_COUNT
-            or flights[0].line.closed
-            or flights[-1].line.closed
+            self._discard(connection, error, call)
+        pending = self._pending
+        pending.append(_Sent(batch, connection, len(command), monotonic()))
+        self._pending_size += len(command)
+        while pending and (
+            self._pending_size > _WINDOW_SIZE
+            or len(pending) > _WINDOW_COUNT
+            or pending[0].connection.closed
+            or pending[-1].connection.closed
         ):
-            self._land()
+            self._await_ok()
 
-    def _land(self) -> None:
-        """Settle the oldest batch in flight."""
-        batch, line, size, sent_at = self._flights.popleft()
-        self._flying_size -= size
+    def _await_ok(self) -> None:
+        """Wait for the reply to the oldest batch, and publish it again if that fails."""
+        batch, connection, size, sent_at = self._pending.popleft()
+        self._pending_size -= size
         call = Call(self._deadline)
-        if not line.closed:
+        if not connection.closed:
             try:
-                line.confirm(max(sent_at, line.heard_at) + self._pool.patience)
+                connection.confirm(max(sent_at, connection.heard_at) + self._pool.patience)
                 return self._succeed(batch)
             except FAILURES as error:
                 try:
-                    self._discard(line, error, call)
+                    self._discard(connection, error, call)
                 except NSQError as rejection:
-                    return self._salvage(batch, rejection)
+                    return self._split_and_retry(batch, rejection)
         return self._deliver(batch, call)
 
-    def _discard(self, line: Line, error: Exception, call: Call) -> None:
-        del self._lines[line.address]
-        self._pool.discard(line, error, call)
+    def _discard(self, connection: Connection, error: Exception, call: Call) -> None:
+        del self._connections[connection.address]
+        self._pool.discard(connection, error, call)
 
     def _deliver(self, batch: _Batch, call: Call) -> None:
         try:
-            self._check_hope(batch.topic, batch.delay)
+            self._raise_if_failed(batch.topic, batch.delay)
             self._pool.deliver(batch.encode(), call)
         except NSQError as error:
-            self._salvage(batch, error)
+            self._split_and_retry(batch, error)
         else:
             self._succeed(batch)
 
-    def _salvage(self, batch: _Batch, error: NSQError) -> None:
+    def _split_and_retry(self, batch: _Batch, error: NSQError) -> None:
         """Publish whatever part of a failed batch is not itself at fault."""
         if not isinstance(error, ServerError) or error.code not in ("E_BAD_BODY", "E_BAD_MESSAGE"):
             return self._fail(batch, error)
