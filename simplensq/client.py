@@ -184,6 +184,7 @@ class Client:
 
         Raises :class:`PublishError` if a pipeline had messages that could not be confirmed.
         """
+        process.check_fork()
         self._closed = True
         with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
             steps.callback(self._dialer.events.flush)
@@ -200,6 +201,7 @@ class Client:
         :param body: Bytes, or a ``str`` to send as UTF-8. It may not be empty.
         :param delay: Seconds before consumers get it.
         """
+        process.check_fork()
         topic, body, pool = check_topic(topic), check_body(body), self._pool
         command = commands.pub(topic, body, check_delay(delay))
         try:
@@ -214,6 +216,7 @@ class Client:
         or in ``PublishError.unconfirmed``. Any other iterable is read lazily, and no further
         once something has failed.
         """
+        process.check_fork()
         topic, delay = check_topic(topic), check_delay(delay)
         check_iterable(bodies)
         if not isinstance(bodies, list | tuple):
@@ -297,6 +300,7 @@ class Client:
         if self._closed:
             raise NSQError("the client is closed")
 
+        process.check_fork()
         if not self._shared:  # If several threads each add one, they all use the first.
             self._shared.append(Shared(self._dialer, self._ioloop, self._held))
         consumer = Consumer(options, self._shared[0], self.publish)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
@@ -42,10 +43,23 @@ class Registry(Generic[_T]):
 _forkables: Registry[_Forkable] = Registry()
 _closeables: Registry[_Closeable] = Registry()
 _exit_hook: object = None
+_pid = os.getpid()
+_reset_locks: dict[int, threading.RLock] = {}  # One for each process, so none is inherited locked.
+_resetting_pid = 0
+
+
+def check_fork() -> None:
+    """Reset everything if this is a new process. Call this before using anything inherited.
+
+    A server that forks in C, as uWSGI does, runs none of Python's fork hooks.
+    """
+    if os.getpid() != _pid:
+        _reset_all()
 
 
 def reset_after_fork(item: _Forkable) -> None:
     """Call ``item.after_fork()`` in every child forked while it is alive."""
+    check_fork()  # Otherwise a later check would take the item for one of the parent's.
     _forkables.add(item)
 
 
@@ -63,13 +77,23 @@ def hook_worker_exit() -> None:
 
 
 def _reset_all() -> None:
-    global _exit_hook
-    _exit_hook = None
-    for item in _forkables:
-        item.after_fork()
+    global _exit_hook, _pid, _resetting_pid
+    pid = os.getpid()
+    with _reset_locks.setdefault(pid, threading.RLock()):
+        if _resetting_pid == pid:  # Another thread has done it, or this thread is doing it.
+            return
+        _resetting_pid, _exit_hook = pid, None
+        try:
+            for item in _forkables:
+                item.after_fork()
+        except BaseException:
+            _resetting_pid = 0
+            raise
+        _pid = pid
 
 
 def _close_all() -> None:
+    check_fork()
     for item in _closeables:
         try:
             item.close()
@@ -79,4 +103,4 @@ def _close_all() -> None:
 
 atexit.register(_close_all)
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_reset_all)
+    os.register_at_fork(after_in_child=check_fork)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from simplensq import checks, threads
+from simplensq import checks, process, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.bus.registration import Registration
@@ -194,6 +194,7 @@ class Bus:
 
     def close(self) -> None:
         """Stop, wait for the current handler, and end every subscription."""
+        process.check_fork()
         self._closed = True
         self.stop()
         for sid in list(self._registrations):
@@ -262,5 +263,6 @@ class Bus:
         self._responder.close()
 
     def _check_open(self) -> None:
+        process.check_fork()
         if self._closed:
             raise NSQError("the bus is closed")

@@ -51,6 +51,7 @@ class Requester:
         self.closed = False
 
     def request(self, subject: str, value: object, timeout: float) -> Any:
+        process.check_fork()
         deadline = time.monotonic() + timeout
         request = envelope.Request(
             str(next(self._serial)), self._topic, time.time() + timeout, value

@@ -130,6 +130,7 @@ class Consumer(Handler):
 
     def start(self) -> None:
         """Have the I/O loop run this subscription. A second call only wakes it."""
+        process.check_fork()
         if self.phase is Phase.DETACHED:
             self._ioloop.add(self)
         else:
@@ -155,6 +156,7 @@ class Consumer(Handler):
         self.stop()
 
     def begin_close(self) -> None:
+        process.check_fork()
         self._close_requested = True
         self.stop()
 
@@ -169,6 +171,7 @@ class Consumer(Handler):
         self._ioloop.join_if_unused()
 
     def stats(self) -> Stats:
+        process.check_fork()
         if self.phase in (Phase.RUNNING, Phase.CLOSING) and not self._ioloop.is_current():
             reply: SimpleQueue[Stats] = SimpleQueue()
             self._stats_requests.append(reply)

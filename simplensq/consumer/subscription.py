@@ -10,7 +10,7 @@ from threading import get_ident
 from time import monotonic
 from typing import cast
 
-from simplensq import checks, threads
+from simplensq import checks, process, threads
 from simplensq.consumer import workers as worker_loops
 from simplensq.consumer.buffer import Reader, Signal, Wait
 from simplensq.consumer.consumer import Consumer, Phase, Stats
@@ -42,6 +42,7 @@ class Subscription:
             loop = self._suspended.pop()
         except IndexError:
             loop = self._loops.messages(Reader())
+        process.check_fork()
         message = next(loop)
         self._suspended.append(loop)
         return message
@@ -237,6 +238,7 @@ class _Loops:
         self._consumer.shared.ioloop.call_locked(add)
 
     def _enter(self, reader: Reader) -> None:
+        process.check_fork()
         reader.thread, reader.clock = get_ident(), (0.0, monotonic())
         self._buffer.readers[reader] = None
 

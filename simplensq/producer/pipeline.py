@@ -84,6 +84,7 @@ class Pipeline:
         If an earlier message has failed, this one is still taken, and then :meth:`flush` is
         called to raise the :class:`PublishError`.
         """
+        process.check_fork()
         route, body = (check_topic(topic), check_delay(delay)), check_body(body)
         self._buffer.append((route, body))
         self._size += len(body) + _OVERHEAD
@@ -95,6 +96,7 @@ class Pipeline:
 
         A failure is raised once, and the pipeline can be used again afterwards.
         """
+        process.check_fork()
         # In the order that a message moves, so that none slips between two of the checks.
         if self._buffer or self._bulk or self._sending.locked() or self._batcher.cause:
             self._request(flush=True)

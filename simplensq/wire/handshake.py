@@ -37,7 +37,10 @@ def greet(
 ) -> Conversation[Terms]:
     """Negotiate a connection. ``secret`` is called only if nsqd asks for one."""
     fields = {**identity, "feature_negotiation": True, "tls_v1": tls is not None}
-    offer = _parse_offer((yield from _ask(stream, commands.MAGIC + commands.identify(fields))))
+    # An nsqd that requires TLS accepts a plain IDENTIFY, and refuses any other plain command. The
+    # NOP draws that refusal before a body or a secret is sent, and costs no round trip.
+    opening = commands.MAGIC + (commands.NOP if tls is None else b"") + commands.identify(fields)
+    offer = _parse_offer((yield from _ask(stream, opening)))
 
     if tls is not None:
         if not offer.get("tls_v1"):
