@@ -75,6 +75,7 @@ _idle = partial(
     most_rounds=1,
     time_limit=120,
 )
+_spooled = partial(_fixed, trial="publish", work="flush_spool", most_rounds=1, time_limit=60)
 _bus = partial(Case, trial="bus", entries=["simplensq"], work="bus", count=500_000, seconds=None)
 
 
@@ -115,7 +116,7 @@ _GOAL_CASES = [
         "publish",
         "Confirmed publish, and the pipeline",
         "publish",
-        ("simplensq:pipeline", *EVERYONE),
+        ("simplensq:pipeline", "simplensq:with_spool", *EVERYONE),
         work="publish",
         count=2000,
     ),
@@ -127,6 +128,16 @@ _GOAL_CASES = [
         work="publish_lists",
         count=20_000,
     ),
+    Case(
+        "spool",
+        "Publish lists of 1000 into a spool, and flush one, against publishing them",
+        "publish",
+        ("simplensq", "simplensq:into_spool", "simplensq:flush_spool"),
+        work="publish_lists",
+        count=20_000,
+    ),
+    _spooled("spool-1e5", "Spool and flush 100,000 messages", count=10**5),
+    _spooled("spool-1e6", "Spool and flush 1,000,000 messages", count=10**6),
     Case("once", "Whole process publishing once", "once", [*PUBLISH_ONCE], count=5, seconds=None),
     _drain(
         "workers",

@@ -13,7 +13,7 @@ sock.recv(10)
 """
 _SIMPLENSQ = """
 import simplensq
-with simplensq.Client("{address}") as nsq:
+with simplensq.Client(OPTIONS) as nsq:
     nsq.publish("{topic}", b"hello")
 """
 _ANSQ = """
@@ -53,8 +53,15 @@ connection.read_response()
 
 _CLI = "python -m simplensq"
 
+
+def _publish_once(options: str) -> list[str]:
+    return ["python", "-c", _SIMPLENSQ.replace("OPTIONS", options)]
+
+
 PUBLISH_ONCE = {
-    "simplensq": ["python", "-c", _SIMPLENSQ],
+    "simplensq": _publish_once('"{address}"'),
+    "simplensq:spool": _publish_once('"{address}", spool="{spool}"'),
+    "simplensq:lookupd": _publish_once('lookupd="{lookupd}"'),
     "simplensq:pub": f"{_CLI} pub {{topic}} hello --nsqd {{address}}".split(),
     "bare": ["python", "-c", _BARE],
     "ansq": ["python", "-c", _ANSQ],
@@ -80,7 +87,9 @@ PRINT_LINES = {
 }
 
 
-def fill_in(command: list[str], python: str, address: str, topic: str, count: int) -> list[str]:
+def fill_in(
+    command: list[str], python: str, address: str, topic: str, count: int, **others: str
+) -> list[str]:
     host, port = host_and_port(address)
     values = {"address": address, "host": host, "port": port, "topic": topic, "count": count}
-    return [python if word == "python" else word.format(**values) for word in command]
+    return [python if word == "python" else word.format(**values, **others) for word in command]

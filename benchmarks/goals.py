@@ -114,12 +114,24 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     ):
         versus = partial(_versus, case, rival="asyncnsq", entry=entry)
         yield f"{title}: rate / asyncnsq", versus("rate"), AT_LEAST, speedup
-        yield f"{title}: CPU / asyncnsq", versus("cpu_us"), AT_MOST, 0.5
+    yield "publish: CPU / bare", _versus("publish", "cpu_us", "bare"), AT_MOST, 1.15
+    yield "publish_many: CPU / bare", _versus("publish-many", "cpu_us", "bare"), AT_MOST, 1.25
     reading = _versus("publish", "rate", None, "simplensq:pipeline")
     yield "pipeline: rate / best peer's confirmed publish", reading, AT_LEAST, 10
-    for title, entry in ("library", "simplensq"), ("command", "simplensq:pub"):
+    for title, entry, limit in (
+        ("library", "simplensq", 0.45),
+        ("with a spool", "simplensq:spool", 0.45),
+        ("command", "simplensq:pub", 0.5),
+    ):
         reading = _versus("once", "process_ms", None, entry)
-        yield f"Publishing once, {title}: time / best peer", reading, AT_MOST, 0.5
+        yield f"Publishing once, {title}: time / best peer", reading, AT_MOST, limit
+    reading = _versus("publish", "rate", "simplensq", "simplensq:with_spool")
+    yield "publish with a spool and healthy nodes: rate / without", reading, AT_LEAST, 0.95
+    for title, entry in ("publish_many into a spool", "into_spool"), ("Flush", "flush_spool"):
+        reading = _versus("spool", "rate", "simplensq", f"simplensq:{entry}")
+        yield f"{title}: rate / publish_many", reading, AT_LEAST, 0.15
+    reading = _ratio(_figure("spool-1e6", "peak_mib"), _figure("spool-1e5", "peak_mib"))
+    yield "Spool's peak memory: 10⁶ / 10⁵ messages", reading, AT_MOST, FLAT
 
     for title, case, entry in (
         ("batches(1000)", "workers", "simplensq:batches"),

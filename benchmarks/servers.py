@@ -33,6 +33,7 @@ class Servers:
         self._bodies = make_bodies(case.sizes)
         self._topics_used = 0
         self.addresses = [node.tcp_address for node in self._nodes]
+        self.lookupd = ",".join(node.http_address for node in cluster.lookupds)
         self.ca_file = cluster.ca_file if case.transport == "tls" else ""
         self._loaded = self.addresses[:1] if case.all_on_one else self.addresses
         self.topic = ""
@@ -140,7 +141,7 @@ def start(case: Case) -> Iterator[Servers]:
     """Run the case's nodes, with room for the largest backlog in memory."""
     with Cluster(
         nsqds=case.nodes,
-        lookupds=0,
+        lookupds=int("simplensq:lookupd" in case.entries),
         backend="binary",
         tls=case.transport == "tls",
         nsqd_flags=[f"--mem-queue-size={MOST_MESSAGES + 10_000}"],

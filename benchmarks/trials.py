@@ -143,9 +143,13 @@ class Trial:
 
     def once(self) -> Figures:
         reports = []
-        for _ in range(self.count):
-            with Child(self._command(commands.PUBLISH_ONCE), self.case.time_limit) as child:
-                reports.append(child.wait_for_exit())
+        with tempfile.TemporaryDirectory() as folder:
+            command = self._command(
+                commands.PUBLISH_ONCE, spool=f"{folder}/spool.db", lookupd=self.servers.lookupd
+            )
+            for _ in range(self.count):
+                with Child(command, self.case.time_limit) as child:
+                    reports.append(child.wait_for_exit())
         _expect("published", self.servers.published(), self.count)
         return {
             "process_ms": 1e3 * median(report["seconds"] for report in reports),
@@ -199,9 +203,11 @@ class Trial:
             busy_threads=case.busy_threads,
         )
 
-    def _command(self, table: dict[str, list[str]]) -> list[str]:
+    def _command(self, table: dict[str, list[str]], **others: str) -> list[str]:
         address, topic = self.servers.addresses[0], self.servers.topic
-        return commands.fill_in(table[self.entry], self.python, address, topic, self.count)
+        return commands.fill_in(
+            table[self.entry], self.python, address, topic, self.count, **others
+        )
 
     @contextmanager
     def _route(self) -> Iterator[tuple[list[str], Figures]]:

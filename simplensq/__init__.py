@@ -15,6 +15,7 @@ from simplensq.errors import (
     RemoteError,
     RequestTimeout,
     ServerError,
+    SpoolError,
     TLSError,
 )
 from simplensq.events import Event
@@ -27,10 +28,14 @@ if TYPE_CHECKING:
     from simplensq.bus import Bus
     from simplensq.consumer.consumer import NodeStats, Stats
     from simplensq.consumer.subscription import Subscription
+    from simplensq.producer.spool import Spool
+    from simplensq.producer.spool_file import SpoolStatus
 else:
     _HOMES = {
         "Bus": "bus",
         "NodeStats": "consumer.consumer",
+        "Spool": "producer.spool",
+        "SpoolStatus": "producer.spool_file",
         "Stats": "consumer.consumer",
         "Subscription": "consumer.subscription",
     }
@@ -59,6 +64,9 @@ __all__ = [
     "RemoteError",
     "RequestTimeout",
     "ServerError",
+    "Spool",
+    "SpoolError",
+    "SpoolStatus",
     "Stats",
     "Subscription",
     "TLSError",

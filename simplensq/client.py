@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from simplensq.consumer.ioloop import IOLoop
 from simplensq.errors import NSQError
 from simplensq.events import Event, Events
 from simplensq.message import Message, check_requeue
-from simplensq.net.dialer import Dialer
+from simplensq.net.dialer import Dialer, is_outage
 from simplensq.producer.arguments import (
     Body,
     check_bodies,
@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from simplensq.admin import ClusterAdmin
     from simplensq.consumer.consumer import Consumer, Shared
     from simplensq.consumer.subscription import Subscription
+    from simplensq.producer.spool import Spool
+
+_State = tuple[Settings, Callable[[Event], object] | None]
 
 _RECONNECT = Backoff()
 _MESSAGE_BACKOFF = Backoff(initial=0.1, maximum=0.1)
@@ -47,11 +50,12 @@ class Client:
 
     It connects to nothing until it is used. Threads may share it, and it works on both sides
     of a ``fork()``. :meth:`close`, a ``with`` block and a normal exit all close it cleanly.
-    Durations are seconds.
+    It pickles as its options, the secrets among them. Durations are seconds.
 
     :param nsqd: TCP addresses: one, a sequence or a comma-separated string, each as ``host``,
-        ``host:port``, ``[::1]:4150`` or ``tcp://host:port``. If ``lookupd`` is not given
-        either, it is ``127.0.0.1:4150``.
+        ``host:port``, ``[::1]:4150``, ``tcp://host:port`` or ``unix:///path``. A name with
+        several addresses stands for all of them. If ``lookupd`` is not given either, it is
+        ``127.0.0.1:4150``.
     :param lookupd: HTTP addresses of nsqlookupd in the same forms, or full URLs.
     :param nsqd_http: The HTTP address or URL of each ``nsqd``, in the same order, for
         :attr:`admin`. Without it, the port after the TCP port is tried.
@@ -72,6 +76,13 @@ class Client:
     :param max_message_size: A larger incoming message is a :class:`ProtocolError`.
     :param client_id: Shown by nsqadmin; by default, the short host name.
     :param hostname: Shown by nsqadmin; by default, the host name.
+    :param lookupd_tls: An ``ssl.SSLContext`` for an ``https://`` lookupd with its own CA.
+    :param lookupd_token: Sent to lookupd as a Bearer token, and to nothing else.
+    :param topology_region: Told to nsqd, which may prefer consumers that are near it.
+    :param topology_zone: The same for the zone.
+    :param spool: A file that keeps the messages that no node confirms in time, until one does.
+        If it cannot be used, :class:`SpoolError` is raised here.
+    :param spool_limit: The most bytes that the spool may hold.
     :param on_event: Called with each :class:`Event`, in order, on a thread of its own.
     """
 
@@ -95,29 +106,30 @@ class Client:
         max_message_size: int = 64 << 20,
         client_id: str | None = None,
         hostname: str | None = None,
+        lookupd_tls: ssl.SSLContext | None = None,
+        lookupd_token: str | None = None,
+        topology_region: str | None = None,
+        topology_zone: str | None = None,
+        spool: str | os.PathLike[str] | None = None,
+        spool_limit: int = 1 << 30,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        settings = Settings(
-            nsqd=nsqd,
-            lookupd=lookupd,
-            nsqd_http=nsqd_http,
-            tls=tls,
-            compression=compression,
-            deflate_level=deflate_level,
-            auth_secret=auth_secret,
-            timeout=timeout,
-            heartbeat_interval=heartbeat_interval,
-            msg_timeout=msg_timeout,
-            lookupd_poll_interval=lookupd_poll_interval,
-            reconnect=reconnect,
-            strategy=strategy,
-            address_map=address_map,
-            max_message_size=max_message_size,
-            client_id=client_id,
-            hostname=hostname,
-        )
-        if on_event is not None:
+        options = {name: value for name, value in locals().items() if name != "self"}
+        if options.pop("on_event") is not None:
             checks.function("on_event", on_event)
+        self.__setstate__((Settings(**options), on_event))
+
+    def __getstate__(self) -> _State:
+        settings = self._dialer.settings
+        if settings.lookupd_tls or not isinstance(settings.tls, bool | None):
+            raise TypeError(
+                "a Client with an ssl.SSLContext cannot be pickled, as the context cannot; "
+                "make the Client in the process that uses it"
+            )
+        return settings, self._dialer.events.callback
+
+    def __setstate__(self, state: _State) -> None:
+        settings, on_event = state
         self._assemble(Dialer(settings, Events(on_event)), IOLoop())
 
     def _assemble(self, dialer: Dialer, ioloop: IOLoop) -> None:
@@ -130,15 +142,28 @@ class Client:
         self._consumers: process.Registry[Consumer] = process.Registry()
         self._pipelines: process.Registry[Pipeline] = process.Registry()
         self._closed = False
+        self._spool: Spool | None = None
+        if path := dialer.settings.spool:
+            from simplensq.producer.spool import Spool
+            from simplensq.producer.spool_file import SpoolFile
+
+            file = SpoolFile(path, dialer.settings.spool_limit)
+            self._spool = Spool(file, self._pool, dialer.events)
+
+    @property
+    def spool(self) -> Spool | None:
+        """The spool, or ``None`` if the client has none."""
+        return self._spool
 
     @classmethod
     def from_env(cls, **options: Any) -> Client:
         """Make a client from the environment; ``options`` take precedence.
 
         It reads ``NSQD_TCP_ADDRESSES`` and ``NSQLOOKUPD_HTTP_ADDRESSES`` (both, unless ``nsqd``
-        or ``lookupd`` is given), and ``NSQ_AUTH_SECRET``. An empty variable counts as unset.
+        or ``lookupd`` is given), ``NSQ_AUTH_SECRET`` and ``NSQ_LOOKUPD_TOKEN``. An empty variable
+        counts as unset.
         """
-        variables = {"auth_secret": "NSQ_AUTH_SECRET"}
+        variables = {"auth_secret": "NSQ_AUTH_SECRET", "lookupd_token": "NSQ_LOOKUPD_TOKEN"}
         if options.get("nsqd") is None and options.get("lookupd") is None:
             variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
         for option, variable in variables.items():
@@ -147,9 +172,13 @@ class Client:
         return cls(**options)
 
     def for_node(self, nsqd: str) -> Client:
-        """Return a new client with the same options, for this one node. Close it separately."""
+        """Return a new client with the same options, for this one node. Close it separately.
+
+        It has no spool.
+        """
         client = object.__new__(Client)
-        dialer = Dialer(self._dialer.settings.for_node(nsqd), self._dialer.events)
+        parent = self._dialer
+        dialer = Dialer(parent.settings.for_node(nsqd), parent.events, parent.resolver)
         client._assemble(dialer, self._ioloop)
         return client
 
@@ -159,14 +188,18 @@ class Client:
         from simplensq.admin import ClusterAdmin
 
         settings = self._dialer.settings
-        return ClusterAdmin(
+        admin = ClusterAdmin(
             [str(address) for address in settings.nsqds] or None,
             lookupd=settings.lookupds or None,
             nsqd_http=settings.nsqd_urls or None,
             address_map={str(key): str(value) for key, value in settings.address_map.items()},
             timeout=settings.timeout,
             tls=None if isinstance(settings.tls, bool) else settings.tls,
+            lookupd_tls=settings.lookupd_tls,
+            lookupd_token=settings.lookupd_token,
         )
+        admin._resolver = self._dialer.resolver  # Both must call each node by the same address.
+        return admin
 
     def __enter__(self) -> Client:
         return self
@@ -182,6 +215,7 @@ class Client:
     def close(self) -> None:
         """Flush every pipeline and close every subscription and connection.
 
+        The spool is sent for as long as nodes confirm, and the rest stays in its file.
         Raises :class:`PublishError` if a pipeline had messages that could not be confirmed.
         """
         process.check_fork()
@@ -189,45 +223,72 @@ class Client:
         with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
             steps.callback(self._dialer.events.flush)
             steps.callback(self._pool.close)
+            if self._spool is not None:
+                steps.callback(self._spool.close)
             for consumer in self._consumers:
                 consumer.begin_close()  # All at once, so that they share one timeout.
                 steps.callback(consumer.close)
             for pipeline in self._pipelines:
                 steps.callback(pipeline.flush)
 
-    def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
+    def publish(
+        self, topic: str, body: Body, *, delay: float = 0, timeout: float | None = None
+    ) -> None:
         """Return once an nsqd has confirmed the message, or raise :class:`PublishError`.
+
+        With a spool, a message that is not confirmed in time goes there, and the call returns.
 
         :param body: Bytes, or a ``str`` to send as UTF-8. It may not be empty.
         :param delay: Seconds before consumers get it.
+        :param timeout: Takes the place of the client's timeout for this call.
         """
         process.check_fork()
-        topic, body, pool = check_topic(topic), check_body(body), self._pool
+        topic, body, pool, spool = check_topic(topic), check_body(body), self._pool, self._spool
         command = commands.pub(topic, body, check_delay(delay))
+        call = Call(pool.timeout if timeout is None else checks.timeout("timeout", timeout), topic)
         try:
-            pool.deliver(command, Call(monotonic() + pool.timeout))
+            try:
+                if spool is not None:
+                    spool.before_publish()
+                pool.deliver(command, call)
+            except NSQError as error:
+                if spool is None or not is_outage(error):
+                    raise
+                waited = monotonic() - (call.deadline - call.timeout)
+                spool.keep(topic, max(delay - waited, 0), [body], error)
         except NSQError as error:
             raise unconfirmed_error(error, 0, [(topic, body)]) from error
 
-    def publish_many(self, topic: str, bodies: Iterable[Body], *, delay: float = 0) -> int:
+    def publish_many(
+        self, topic: str, bodies: Iterable[Body], *, delay: float = 0, timeout: float | None = None
+    ) -> int:
         """Publish in batches spread over the nodes, and return the count. It is not atomic.
 
         A list or tuple is checked whole before any I/O, and each body ends up either confirmed
         or in ``PublishError.unconfirmed``. Any other iterable is read lazily, and no further
-        once something has failed.
+        once something has failed. What the spool takes counts as confirmed.
+
+        :param timeout: The seconds allowed with nothing confirmed, in place of the client's.
         """
         process.check_fork()
         topic, delay = check_topic(topic), check_delay(delay)
         check_iterable(bodies)
+        if timeout is not None:
+            checks.timeout("timeout", timeout)
         if not isinstance(bodies, list | tuple):
-            with self.pipeline() as pipeline:
+            with self._pipeline(timeout) as pipeline:
                 pipeline._publish_all(topic, delay, bodies)
             return pipeline.confirmed
-        return Batcher(self._pool).send_all(topic, delay, check_bodies(bodies))
+        return Batcher(self._pool, self._spool, timeout).send_all(
+            topic, delay, check_bodies(bodies)
+        )
 
     def pipeline(self) -> Pipeline:
         """Return a context manager whose ``publish`` does not wait; leaving the block does."""
-        pipeline = Pipeline(self._pool)
+        return self._pipeline(None)
+
+    def _pipeline(self, timeout: float | None) -> Pipeline:
+        pipeline = Pipeline(partial(Batcher, self._pool, self._spool, timeout))
         self._pipelines.add(pipeline)
         return pipeline
 
@@ -307,6 +368,8 @@ class Client:
         self._consumers.add(consumer)
         subscription = Subscription(consumer)
         consumer.open()
+        if self._spool is not None:
+            self._spool.wake()
         return subscription
 
     def finish(self, message_id: str) -> None:

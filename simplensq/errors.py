@@ -9,6 +9,7 @@
         ServerError
         ProtocolError
         PublishError
+        SpoolError
         BacklogError
         RemoteError
         RequestTimeout      also a TimeoutError
@@ -34,16 +35,31 @@ class TLSError(ConnectError):
 class AuthError(NSQError):
     """nsqd wants a secret, rejected the one given, or does not grant the topic."""
 
+    code: str
+    """nsqd's name for the reason, such as ``E_UNAUTHORIZED``, if it gave one."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
 
 class ServerError(NSQError):
     """The server understood a request and refused it."""
 
     code: str
     """The server's name for the reason, such as ``E_BAD_MESSAGE`` or ``TOPIC_NOT_FOUND``."""
+    limit: int | None
+    """nsqd's ``--max-msg-size`` in bytes, if a message was refused for being larger."""
+    status: int | None
+    """The status of the answer, if the request was made over HTTP."""
 
-    def __init__(self, message: str, code: str = "") -> None:
+    def __init__(
+        self, message: str, code: str = "", *, limit: int | None = None, status: int | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
+        self.limit = limit
+        self.status = status
 
 
 class ProtocolError(NSQError):
@@ -54,7 +70,7 @@ class PublishError(NSQError):
     """Some messages were not confirmed. ``__cause__`` holds the reason."""
 
     confirmed: int
-    """How many messages nsqd did confirm."""
+    """How many messages nsqd did confirm, or the spool has taken."""
     unconfirmed: list[tuple[str, bytes]]
     """The ``(topic, body)`` pairs that were taken from the caller and not confirmed."""
 
@@ -64,6 +80,10 @@ class PublishError(NSQError):
         super().__init__(message)
         self.confirmed = confirmed
         self.unconfirmed = list(unconfirmed)
+
+
+class SpoolError(NSQError):
+    """The spool is full or cannot be written, or its file is damaged, foreign or too new."""
 
 
 class BacklogError(NSQError):

@@ -38,7 +38,7 @@ class Events:
     """Runs the callback in order on a thread of its own, so that it can hold nothing up."""
 
     def __init__(self, callback: Callable[[Event], object] | None) -> None:
-        self._callback = callback
+        self.callback = callback
         self._failing_since: dict[object, float] = {}
         self.after_fork()
         process.reset_after_fork(self)
@@ -54,11 +54,11 @@ class Events:
             self.note_recovery(address)
         else:
             self.note_failure(address, error)
-        if self._callback is None:
+        if self.callback is None:
             return
         with self._lock:
             self._backlog.append(Event(kind, str(address), error))
-            self._thread = self._thread or threads.Task("events", self._deliver, self._callback)
+            self._thread = self._thread or threads.Task("events", self._deliver, self.callback)
             try:
                 self._thread.start()
             except RuntimeError as refusal:  # At exit, some Pythons start no thread.
@@ -71,6 +71,10 @@ class Events:
         if now - since >= LASTING_OUTAGE:
             self._failing_since[address] = math.inf
             log.warning("still failing after %.0f s: %s", now - since, error)
+
+    def note_warning(self) -> None:
+        """Note that the user has been warned of the present outage in another way."""
+        self._failing_since.update(dict.fromkeys(self._failing_since.copy(), math.inf))
 
     def note_recovery(self, address: object) -> None:
         self._failing_since.pop(address, None)

@@ -3,13 +3,18 @@
 It has no handler of its own, so Python writes its warnings and errors to standard error unless
 the program configures logging. Importing ``logging`` is a sixth of a short publisher's whole run,
 so that waits until there is a warning or until the program has imported it.
+
+A log handler may publish. What is logged during that call would come back to the handler, without
+end or into its lock, so warnings and errors go straight to standard error and the rest is dropped.
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from time import monotonic
+from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
@@ -19,18 +24,42 @@ _BURST = 10  # Records of one kind that may come at once.
 _INTERVAL = 10.0  # Seconds between records of one kind after that.
 
 
+def call_for_handler(function: Callable[..., object], *args: object) -> None:
+    """Mark the stack of a thread that works for a log handler."""
+    function(*args)
+
+
+def is_in_handler() -> bool:
+    """Tell whether a log handler is running on this thread, or has started it."""
+    handler = getattr(sys.modules.get("logging"), "Handler", None)
+    if handler is None:
+        return False
+    marks = (call_for_handler.__code__, getattr(handler.handle, "__code__", None))
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not marks[0] and frame.f_code is not marks[1]:
+        frame = frame.f_back
+    return frame is not None
+
+
 @cache
 def _logger() -> Logger:
+    from simplensq import threads  # That module imports this one.
+
+    return cast("Logger", threads.import_module("logging").getLogger("simplensq"))
+
+
+@cache
+def _logger_without_handlers() -> Logger:
     import logging
 
-    return logging.getLogger("simplensq")
+    return logging.Logger("simplensq", logging.WARNING)
 
 
 class _LazyLogger:
     def __getattr__(self, method: str) -> Any:
-        if method in ("debug", "info") and "logging" not in sys.modules:
-            return _ignore
-        return getattr(_logger(), method)
+        if method in ("debug", "info") and not hasattr(sys.modules.get("logging"), "shutdown"):
+            return _ignore  # The program has not imported logging, or not yet all of it.
+        return getattr(_logger_without_handlers() if is_in_handler() else _logger(), method)
 
 
 def _ignore(*args: object, **options: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import sys
 from collections.abc import Iterable, Mapping
@@ -42,15 +43,28 @@ class Settings:
         max_message_size: int,
         client_id: str | None,
         hostname: str | None,
+        lookupd_tls: ssl.SSLContext | None,
+        lookupd_token: str | None,
+        topology_region: str | None,
+        topology_zone: str | None,
+        spool: str | os.PathLike[str] | None,
+        spool_limit: int,
     ) -> None:
         if nsqd is None and lookupd is None:
             nsqd = "127.0.0.1"
-        self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.tcp)
+        self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.nsqd)
         self.lookupds = addresses.lookupd_urls(lookupd)
         self.nsqd_urls = addresses.nsqd_urls(nsqd_http, self.nsqds)
         self.address_map = addresses.mapping(address_map)
 
-        self.tls = _check_tls(tls)
+        checks.instance("tls", tls, (bool, *_context_types()), "a bool or an ssl.SSLContext")
+        checks.instance("lookupd_tls", lookupd_tls, _context_types(), "an ssl.SSLContext")
+        if lookupd_tls and not any(url.startswith("https") for url in self.lookupds):
+            raise ValueError("lookupd_tls needs an https:// URL in lookupd")
+        self.tls, self.lookupd_tls = tls, lookupd_tls
+        self.lookupd_token = addresses.check_token("lookupd_token", lookupd_token, self.lookupds)
+        self.spool = None if spool is None else _check_spool(spool)
+        self.spool_limit = checks.integer("spool_limit", spool_limit, most=2**62)
         self.secret = _check_secret(auth_secret)
         self.timeout = checks.timeout("timeout", timeout)
         self.heartbeat_interval = checks.seconds("heartbeat_interval", heartbeat_interval, least=1)
@@ -72,26 +86,38 @@ class Settings:
             "deflate": compression == "deflate",
             "deflate_level": checks.integer("deflate_level", deflate_level, most=9),
         }
+        for name, place in ("topology_region", topology_region), ("topology_zone", topology_zone):
+            if place is not None:
+                checks.instance(name, place, str, "a str")
+                self.identity[name] = place
         if msg_timeout is not None:
             checks.seconds("msg_timeout", msg_timeout, least=1)
             self.identity["msg_timeout"] = round(msg_timeout * 1000)
 
     def for_node(self, nsqd: str) -> Settings:
-        settings, address = object.__new__(Settings), addresses.tcp(nsqd)
+        settings, address = object.__new__(Settings), addresses.nsqd(nsqd)
         pairs = zip(self.nsqds, self.nsqd_urls, strict=False)
         urls = tuple(url for each, url in pairs if each == address)
         vars(settings).update(vars(self), nsqds=(address,), nsqd_urls=urls, lookupds=())
+        settings.lookupd_tls = None
+        settings.spool = None  # Another client would send this one's messages to any node.
         return settings
 
     def describe_lookupds(self) -> str:
         return ", ".join(map(addresses.without_login, self.lookupds))
 
 
-def _check_tls(tls: bool | ssl.SSLContext | None) -> bool | ssl.SSLContext | None:
+def _context_types() -> tuple[type, ...]:
     # Whoever made a context has imported ssl; everyone else is spared the cost.
-    context_type = sys.modules["ssl"].SSLContext if "ssl" in sys.modules else bool
-    checks.instance("tls", tls, (bool, type(None), context_type), "a bool or an ssl.SSLContext")
-    return tls
+    return type(None), getattr(sys.modules.get("ssl"), "SSLContext", type(None))
+
+
+def _check_spool(spool: str | os.PathLike[str]) -> str:
+    """Return the real path, so that neither a link nor a later ``chdir`` makes it two spools."""
+    checks.instance("spool", spool, (str, os.PathLike), "a path")
+    if not (path := os.fsdecode(spool)):
+        raise ValueError("spool is empty; pass None for no spool")
+    return os.path.realpath(path)
 
 
 def _check_secret(secret: str | bytes | None) -> bytes | None:

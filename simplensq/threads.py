@@ -9,17 +9,22 @@ ended. ``SimpleQueue`` is written in C and has no such gap. Python 3.14 has one 
 from __future__ import annotations
 
 import _thread
+import importlib
 import math
 import os
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from time import monotonic
+from types import BuiltinFunctionType, ModuleType
 from typing import TypeVar
 
-from simplensq import process
+from simplensq import logs, process
 
 _T = TypeVar("_T")
 _NAP = 0.25  # A signal that lands just before a wait, or on another thread, is seen after this.
@@ -27,6 +32,9 @@ _NAP = 0.25  # A signal that lands just before a wait, or on another thread, is 
 
 def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
     """Return the next item, or raise ``Empty`` at the deadline."""
+    is_green = not isinstance(_thread.start_new_thread, BuiltinFunctionType)
+    if is_green and isinstance(queue.get, BuiltinFunctionType):
+        return _poll(queue, deadline)
     while (left := deadline - monotonic()) > _NAP:
         try:
             return queue.get(timeout=_NAP)
@@ -35,11 +43,33 @@ def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
     return queue.get(timeout=max(left, 0))
 
 
+def _poll(queue: SimpleQueue[_T], deadline: float) -> _T:
+    """Wait without blocking. If gevent came after this package, the queue would stop its hub."""
+    pause = 0.0002
+    while queue.empty() and monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.01)
+    return queue.get_nowait()
+
+
+@contextmanager
+def holding(lock: _thread.LockType) -> Iterator[None]:
+    """Hold a lock across I/O. Waiting on one that is older than gevent would stop its hub."""
+    while not lock.acquire(blocking=False):
+        time.sleep(0.0005)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Task:
     """A call on a thread that does not hold up the interpreter's exit."""
 
     def __init__(self, name: str, target: Callable[..., object], *args: object) -> None:
         self._name = f"simplensq {name}"
+        if logs.is_in_handler():
+            target = partial(logs.call_for_handler, target)
         self._call: tuple[Callable[..., object], tuple[object, ...]] | None = target, args
         self._pid = os.getpid()
         self._started = False
@@ -54,6 +84,8 @@ class Task:
         A second call, as after an interrupt, does nothing.
         """
         if not self._started:
+            if sys.is_finalizing():  # Before Python 3.12, the thread would start and never run.
+                raise RuntimeError("can't create new thread at interpreter shutdown")
             process.hook_worker_exit()
             if threading.current_thread() is threading.main_thread():
                 _thread.start_new_thread(self._launch_or_run, ())
@@ -118,7 +150,7 @@ class Timer(Task):
 
     def _wait(self, seconds: float, call: Callable[[], object]) -> None:
         try:
-            self._cancelled.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+            wait_for(self._cancelled, monotonic() + seconds)
         except Empty:
             call()
 
@@ -127,6 +159,47 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> Task:
     task = Task(name, target, *args)
     task.start()
     return task
+
+
+def spawn_or_call(name: str, target: Callable[..., object], *args: object) -> None:
+    """Make the call on a new thread or, if there can be none, as at exit, on this one."""
+    try:
+        spawn(name, target, *args)
+    except RuntimeError:
+        target(*args)
+
+
+def call_with_deadline(name: str, function: Callable[[], _T], deadline: float = math.inf) -> _T:
+    """Return the result of a call made on another thread. At the deadline, raise ``Empty``."""
+    outcomes: SimpleQueue[tuple[_T] | BaseException] = SimpleQueue()
+
+    def call() -> None:
+        try:
+            outcomes.put((function(),))
+        except BaseException as error:
+            outcomes.put(error)
+
+    spawn_or_call(name, call)
+    outcome = wait_for(outcomes, deadline)
+    try:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome[0]
+    finally:
+        del outcome  # An exception would be in a cycle with this frame.
+
+
+@cache
+def import_module(name: str) -> ModuleType:
+    """Import a module so that a signal handler that publishes cannot find it half loaded.
+
+    Signal handlers run on the main thread, so another thread does the work. It is given up if it
+    is waiting for an import that the main thread has begun.
+    """
+    if name not in sys.modules and threading.current_thread() is threading.main_thread():
+        with suppress(Empty):
+            call_with_deadline("import", partial(importlib.import_module, name), monotonic() + 5)
+    return importlib.import_module(name)
 
 
 def call_for_each(function: Callable[[_T], object], items: Iterable[_T], *, at_once: int) -> None:

@@ -22,7 +22,15 @@ class Meter:
         self._wall, self._cpu = time.perf_counter(), time.process_time()
 
     def stop(self, count: int | None = None) -> None:
-        seconds, cpu = time.perf_counter() - self._wall, time.process_time() - self._cpu
+        self.pause()
+        self.report(count)
+
+    def pause(self) -> None:
+        """Stop the clock. The harness checks the work once it has the report."""
+        self._spent = time.perf_counter() - self._wall, time.process_time() - self._cpu
+
+    def report(self, count: int | None = None) -> None:
+        seconds, cpu = self._spent
         report = {"seconds": seconds, "cpu": cpu, "latencies": self._latencies, "count": count}
         print(json.dumps(report), flush=True)
 

@@ -1,10 +1,16 @@
 """simplensq, with default options."""
 
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import simplensq
 from benchmarks.contenders.job import CHANNEL, LIST_LENGTH, Job
 from benchmarks.contenders.meter import Meter
 
-_LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus
+_LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus, simplensq.Spool
 
 
 def _client(job: Job) -> simplensq.Client:
@@ -78,6 +84,57 @@ def generator(job: Job, meter: Meter) -> None:
     with _client(job) as nsq:
         nsq.publish_many(job.topic, (body for body in bodies))
         meter.stop()
+
+
+@contextmanager
+def _spool_path() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield os.path.join(folder, "spool.db")
+
+
+@contextmanager
+def _in_an_outage(spool: str) -> Iterator[simplensq.Client]:
+    """Yield a client whose only node refuses connections."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with simplensq.Client(address, spool=spool, timeout=0.01) as nsq:
+            yield nsq
+
+
+def with_spool(job: Job, meter: Meter) -> None:
+    topic, bodies = job.topic, job.bodies()
+    with _spool_path() as spool:
+        meter.start()
+        with simplensq.Client(job.addresses, spool=spool) as nsq:
+            for body in bodies:
+                nsq.publish(topic, body)
+        meter.pause()
+    meter.report()
+
+
+def into_spool(job: Job, meter: Meter) -> None:
+    lists = job.lists()
+    with _spool_path() as spool:
+        with _in_an_outage(spool) as nsq:
+            meter.start()
+            for bodies in lists:
+                nsq.publish_many(job.topic, bodies)
+            meter.pause()
+        with simplensq.Client(job.addresses, spool=spool) as nsq:
+            nsq.spool.flush()
+    meter.report()
+
+
+def flush_spool(job: Job, meter: Meter) -> None:
+    with _spool_path() as spool:
+        with _in_an_outage(spool) as nsq:
+            nsq.publish_many(job.topic, job.bodies())
+        meter.start()
+        with simplensq.Client(job.addresses, spool=spool) as nsq:
+            nsq.spool.flush()
+        meter.pause()
+    meter.report()
 
 
 def request(job: Job, meter: Meter) -> None:

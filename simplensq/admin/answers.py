@@ -27,8 +27,8 @@ _MENDS = {
     "TLS_REQUIRED": "use an https:// URL with its HTTPS port (usually 4152)",
     "NOT_FOUND": "check that nsqd's port (4151) and nsqlookupd's (4161) are not mixed up",
     "HTTP_400": "if this is an HTTPS port, use an https:// URL",
-    "HTTP_401": "check the user name and password in the URL",
-    "HTTP_403": "check the user name and password in the URL",
+    "HTTP_401": "check the token, or the user name and password in the URL",
+    "HTTP_403": "check the token, or the user name and password in the URL",
     "HTTP_404": "check the port and the path in the URL",
 }
 
@@ -45,14 +45,16 @@ def check(status: int, body: bytes) -> None:
         return
     if body.startswith(b"NOK - "):  # This is nsqd's answer to /ping after a disk error.
         reason = repr(body[6:300])[2:-1]
-        raise ServerError(f"it is unhealthy ({reason}); check its disk", f"HTTP_{status}")
+        raise ServerError(
+            f"it is unhealthy ({reason}); check its disk", f"HTTP_{status}", status=status
+        )
     try:
         message = _expect("its answer", _parse(body), dict)
     except ProtocolError:
         message = {}
     refusal = _refusal(status, message.get("message") or message.get("status_txt"))
     if refusal.code == "TLS_REQUIRED" and message.get("https_port") in range(1, 65536):
-        refusal = HTTPSRequired(str(refusal), refusal.code)
+        refusal = HTTPSRequired(str(refusal), refusal.code, status=status)
         refusal.https_port = int(message["https_port"])
     raise refusal
 
@@ -121,6 +123,7 @@ def _producer(entry: _Object) -> Producer:
         version=_field(entry, "version", str),
         topics=tuple(name for name, gone in topics.items() if not gone),
         tombstoned=tuple(name for name, gone in topics.items() if gone),
+        remote_address=_field(entry, "remote_address", str),
     )
     addresses.tcp(producer.tcp_address)
     return producer
@@ -223,4 +226,4 @@ def _refusal(status: int, reason: object) -> ServerError:
         mend = "redirects are not followed, so give the server's own URL"
     else:
         mend = _MENDS.get(code, "see its log, and that of any proxy in front of it")
-    return ServerError(f"it answered {code}; {mend}", code)
+    return ServerError(f"it answered {code}; {mend}", code, status=status)

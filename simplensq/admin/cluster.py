@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import monotonic
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -14,11 +15,11 @@ from simplensq.admin.servers import LookupdAdmin, NsqdAdmin
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address
+from simplensq.net.resolver import Resolver
 from simplensq.wire import names
 
 _S = TypeVar("_S")
 _T = TypeVar("_T")
-_Admin = TypeVar("_Admin", NsqdAdmin, LookupdAdmin)
 
 _IDENTITY = ("hostname", "broadcast_address", "tcp_port", "http_port", "start_time")
 _REQUESTS_AT_ONCE = 64
@@ -44,6 +45,7 @@ class _Candidate(NamedTuple):
     tcp: Address | None
     http: str
     is_guess: bool = False
+    ip: str | None = None
 
 
 class _Node(NamedTuple):
@@ -74,7 +76,9 @@ class ClusterAdmin:
     :param nsqd_http: The HTTP address or URL of each ``nsqd``, in the same order, or on their own.
     :param address_map: From a ``host:port`` that lookupd advertises to one that can be reached.
     :param timeout: Seconds allowed for each request.
-    :param tls: For HTTPS, a context to use in place of the system's roots.
+    :param tls: For nsqd's HTTPS, a context to use in place of the system's roots.
+    :param lookupd_tls: The same for an ``https://`` lookupd.
+    :param lookupd_token: Sent to lookupd as a Bearer token.
     """
 
     def __init__(
@@ -86,18 +90,25 @@ class ClusterAdmin:
         address_map: Mapping[str, str] | None = None,
         timeout: float = 5,
         tls: ssl.SSLContext | None = None,
+        lookupd_tls: ssl.SSLContext | None = None,
+        lookupd_token: str | None = None,
     ) -> None:
         self.timeout = checks.timeout("timeout", timeout)
         self._tls = tls
+        self._lookupd_tls = lookupd_tls
+        self._resolver = Resolver()
         self._map = addresses.mapping(address_map)
         if not (nsqd or lookupd or nsqd_http):
             nsqd = "127.0.0.1"
-        tcps = addresses.several("nsqd", nsqd, addresses.tcp) if nsqd else ()
+        tcps = addresses.several("nsqd", nsqd, addresses.nsqd) if nsqd else ()
         urls = addresses.nsqd_urls(nsqd_http, tcps)
-        guesses = (_Candidate(tcp, str(tcp._replace(port=tcp.port + 1)), True) for tcp in tcps)
+        guesses = (
+            _Candidate(tcp, f"http://{tcp._replace(port=tcp.port + 1)}", True) for tcp in tcps
+        )
         self._given = [*map(_Candidate, tcps or [None] * len(urls), urls)] or [*guesses]
         self._listed: list[_Candidate] = []
-        self._lookupds = [self._admin(LookupdAdmin, url) for url in addresses.lookupd_urls(lookupd)]
+        self._lookupd_urls = addresses.lookupd_urls(lookupd)
+        self._token = addresses.check_token("lookupd_token", lookupd_token, self._lookupd_urls)
 
     def stats(self, topic: str | None = None) -> ClusterStats:
         """Return the counts of every topic, or of one, added up, and each node's own.
@@ -196,7 +207,11 @@ class ClusterAdmin:
         """Ask every lookupd, and then every node. If no lookupd answers, use the last listing."""
         found = _Servers([], [], [], [])
         listed = []
-        for lookupd, listing in _ask_all(self._lookupds, LookupdAdmin.nodes).items():
+        named = [candidate.tcp for candidate in self._given if candidate.tcp]
+        named += map(addresses.of_url, self._lookupd_urls)
+        self._resolver.refresh(named, monotonic() + self.timeout)
+        given = [member for candidate in self._given for member in self._members(candidate)]
+        for lookupd, listing in _ask_all(self._lookupds(), LookupdAdmin.nodes).items():
             if isinstance(listing, NSQError):
                 found.lookupd_errors.append(listing)
                 continue
@@ -211,21 +226,44 @@ class ClusterAdmin:
                 found.lookupd_errors.append(ConnectError(reason))
 
         distinct: dict[str, _Node] = {}  # One node can go by several names.
-        for candidate, outcome in _ask_all(self._given + self._listed, self._identify).items():
+        for candidate, outcome in _ask_all(given + self._listed, self._identify).items():
             if isinstance(outcome, NSQError):
                 found.unreachable.append(NodeStatus(str(candidate.tcp or ""), None, outcome))
             else:
                 distinct.setdefault(*outcome)
         return found._replace(nodes=[*distinct.values()])
 
+    def _lookupds(self) -> list[LookupdAdmin]:
+        return [
+            LookupdAdmin(
+                url,
+                timeout=self.timeout,
+                tls=self._lookupd_tls if url.startswith("https") else None,
+                token=self._token,
+                ip=member.host,
+            )
+            for url in self._lookupd_urls
+            for member in self._resolver.members(addresses.of_url(url))
+        ]
+
+    def _members(self, candidate: _Candidate) -> list[_Candidate]:
+        """Return a candidate for each node, if one name for TCP and HTTP stands for several."""
+        tcp = candidate.tcp
+        if tcp is None or tcp.is_unix or urlsplit(candidate.http).hostname != tcp.host:
+            return [candidate]
+        return [candidate._replace(tcp=each, ip=each.host) for each in self._resolver.members(tcp)]
+
     def _identify(self, candidate: _Candidate) -> tuple[str, _Node]:
-        admin = self._admin(NsqdAdmin, candidate.http)
-        host = urlsplit(admin.url).hostname or ""
         try:
+            if candidate.is_guess and candidate.tcp and candidate.tcp.is_unix:
+                raise ConnectError("a Unix socket does not show where nsqd's HTTP port is")
+            admin = self._nsqd_admin(candidate.http, candidate.ip)
+            host = urlsplit(addresses.http(candidate.http, 0)).hostname or ""
             try:
                 info = admin.info()
             except HTTPSRequired as refusal:
-                admin = self._admin(NsqdAdmin, f"https://{Address(host, refusal.https_port)}")
+                url = f"https://{Address(host, refusal.https_port)}"
+                admin = self._nsqd_admin(url, candidate.ip)
                 info = admin.info()
             if type(port := info.get("tcp_port")) is not int:
                 raise ProtocolError(f"{admin.url} is not an nsqd; give nsqlookupd as lookupd")
@@ -240,8 +278,9 @@ class ClusterAdmin:
             raise
         return repr([info.get(key) for key in _IDENTITY]), _Node(str(tcp), admin)
 
-    def _admin(self, kind: type[_Admin], url: str) -> _Admin:
-        return kind(url, timeout=self.timeout, tls=self._tls if url.startswith("https") else None)
+    def _nsqd_admin(self, url: str, ip: str | None) -> NsqdAdmin:
+        tls = self._tls if url.startswith("https") else None
+        return NsqdAdmin(url, timeout=self.timeout, tls=tls, ip=ip)
 
     def _reachable(self, advertised: str) -> Address:
         address = addresses.tcp(advertised)

@@ -25,6 +25,8 @@ class Producer:
     """Its topics that are not tombstoned. Only ``nodes()`` fills this in."""
     tombstoned: tuple[str, ...] = ()
     """Its other topics. Only ``nodes()`` fills this in."""
+    remote_address: str = ""
+    """Its end of its connection to nsqlookupd, which changes when either restarts."""
 
     @property
     def tcp_address(self) -> str:

@@ -30,12 +30,19 @@ class _Admin:
     """The server's base URL, without any user name or password."""
 
     def __init__(
-        self, address: str, *, timeout: float = 5, tls: ssl.SSLContext | None = None
+        self,
+        address: str,
+        *,
+        timeout: float = 5,
+        tls: ssl.SSLContext | None = None,
+        token: str | None = None,
+        ip: str | None = None,
     ) -> None:
         checks.instance("tls", tls, (ssl.SSLContext, type(None)), "an ssl.SSLContext or None")
         url = addresses.http(address, self._default_port)
-        self._endpoint = Endpoint(url, checks.timeout("timeout", timeout), tls)
-        self.url = addresses.without_login(url)
+        token = addresses.check_token("token", token, [url])
+        self._endpoint = Endpoint(url, checks.timeout("timeout", timeout), tls, token, ip)
+        self.url = self._endpoint.url
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -84,6 +91,8 @@ class NsqdAdmin(_Admin):
     :param address: ``host``, ``host:port`` or an ``http(s)://`` URL. The port defaults to 4151.
     :param timeout: Seconds allowed for each call.
     :param tls: For an ``https://`` URL, a context to use in place of the system's roots.
+    :param token: Sent as a Bearer token, for a proxy in front of the server.
+    :param ip: The one to use of the host name's several addresses. TLS still verifies the name.
     """
 
     _program = "nsqd"

@@ -15,7 +15,7 @@ from simplensq.admin.cluster import ClusterAdmin
 from simplensq.admin.records import NodeStatus, TopicStats
 from simplensq.errors import BacklogError, NSQError
 from simplensq.logs import log
-from simplensq.net import addresses, sockets
+from simplensq.net import addresses, resolver, sockets
 from simplensq.wire.names import EPHEMERAL, Topics
 
 
@@ -119,7 +119,8 @@ class Watch:
     def _accepts_connections(self, node: NodeStatus) -> bool:
         try:
             deadline = time.monotonic() + self._admin.timeout
-            sockets.connect(addresses.tcp(node.tcp_address), deadline).close()
+            routes = resolver.find_routes(addresses.nsqd(node.tcp_address), deadline)
+            sockets.connect(routes, deadline).close()
         except (OSError, ValueError):
             return False
         return True

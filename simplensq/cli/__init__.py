@@ -20,6 +20,7 @@ _COMMANDS = {
     "pub": ("publish arguments, lines or a whole file", "pub orders --file orders.txt"),
     "sub": ("take messages from a channel and print them", "sub orders billing -n 100"),
     "tail": ("watch a topic, taking nothing from its consumers", "tail orders --json"),
+    "spool": ("show or send what pub kept through an outage", "spool status orders.db"),
     "stats": ("show the topics and channels of all nodes", "stats --watch"),
     "topic": ("create, delete, empty, pause or unpause a topic", "topic pause orders"),
     "channel": ("do the same to a channel", "channel empty orders billing --yes"),

@@ -12,6 +12,7 @@ from simplensq import (
     NSQError,
     ProtocolError,
     ServerError,
+    SpoolError,
     TLSError,
 )
 from simplensq.cli.signals import Interrupted
@@ -33,6 +34,7 @@ class Exit(IntEnum):
 # The first kind that fits decides. The library raises ValueError for a bad argument.
 _CODES = {
     BacklogError: Exit.DECLINED,
+    SpoolError: Exit.WRITE_FAILED,
     TLSError: Exit.REFUSED,
     AuthError: Exit.REFUSED,
     ServerError: Exit.REFUSED,
@@ -49,6 +51,8 @@ _OPTIONS = {
     "as nsqd_http": "with --nsqd-http",
     "one nsqd_http address for each nsqd address": "one --nsqd-http for each --nsqd",
     "give nsqlookupd as lookupd": "for nsqlookupd, use --lookupd",
+    "spool_limit": "--spool-limit",
+    "lookupd_token": "NSQ_LOOKUPD_TOKEN",
     "or address_map": "or --address-map",
     "tls=ssl.create_default_context(cafile=...)": "--tls-ca",
     "to the SSLContext with load_cert_chain()": "with --tls-cert",

@@ -26,7 +26,7 @@ _MAX_SECRET = 1 << 20
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("servers", _DEFAULTS).add_argument
     for option, meaning in {
-        "--nsqd": "the TCP address of an nsqd",
+        "--nsqd": "the TCP address of an nsqd, or unix:///path",
         "--lookupd": "the HTTP address or URL of an nsqlookupd",
         "--nsqd-http": "the HTTP address or URL of each --nsqd, in order (default: the next port)",
     }.items():
@@ -62,6 +62,10 @@ class Servers:
         self.address_map: dict[str, str] = dict(args.address_map)
         self.timeout: float = args.timeout
         self.tls = _tls_context(args)
+        self._lookupd_tls = None
+        if self.tls and any("https://" in urls.lower() for urls in self.lookupd or ()):
+            # A proxy with a public certificate may stand in front of a cluster with its own CA.
+            self._lookupd_tls = _tls_context(args, with_system_roots=True)
         self._compression = args.compression
         self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
         if args.verbose:
@@ -75,6 +79,7 @@ class Servers:
             address_map=self.address_map,
             timeout=self.timeout,
             tls=self.tls,
+            lookupd_tls=self._lookupd_tls if options["lookupd"] else None,
             compression=self._compression,
             auth_secret=self._secret,
             **options,
@@ -90,6 +95,8 @@ class Servers:
             address_map=self.address_map,
             timeout=self.timeout,
             tls=self.tls,
+            lookupd_tls=self._lookupd_tls,
+            lookupd_token=os.environ.get("NSQ_LOOKUPD_TOKEN", "").strip() or None,
         )
 
 
@@ -116,7 +123,9 @@ def _read_secret(path: str) -> bytes:
     raise Failure(Exit.USAGE, "--secret-file is empty")
 
 
-def _tls_context(args: argparse.Namespace) -> ssl.SSLContext | None:
+def _tls_context(
+    args: argparse.Namespace, with_system_roots: bool = False
+) -> ssl.SSLContext | None:
     if not args.tls and (args.tls_ca, args.tls_cert, args.tls_key) == (None, None, None):
         return None
     if args.tls_key and not args.tls_cert:
@@ -129,6 +138,8 @@ def _tls_context(args: argparse.Namespace) -> ssl.SSLContext | None:
     loading = "--tls-ca"
     try:
         context = ssl.create_default_context(cafile=args.tls_ca)
+        if with_system_roots:
+            context.load_default_certs()
         loading = "--tls-cert with its key"
         if args.tls_cert:
             context.load_cert_chain(args.tls_cert, args.tls_key, refuse_passphrase)

@@ -17,7 +17,7 @@ from simplensq.message import Message
 if TYPE_CHECKING:
     from simplensq.consumer.dedupe import Dedupe
 
-_ID = r"[0-9A-Za-z]{16}@\S+:\d+/\S+/\S+"
+_ID = r"[0-9A-Za-z]{16}@(?:\S+:\d+|unix://\S+)/\S+/\S+"
 _MOST_EXPIRED = 100_000
 
 

@@ -31,6 +31,10 @@ _START_GRACE = 0.3  # How long slower servers may hold up subscribe(), once one 
 _ATTEMPTS_AT_ONCE = 8
 
 
+class _StandsForSeveral(ConnectError):
+    """The address is a name for several nodes, which are connected to in its place."""
+
+
 class Attempt(NamedTuple):
     connect: Callable[[], net.Connection]
     report: Callable[[net.Connection | NSQError], None]
@@ -124,13 +128,13 @@ class Discovery:
         self._lookups = poller.lookups
         self._connector = connector
         self._wake = wake
-        self.nodes = {
-            Target(address, topic): Node(is_direct=True)
-            for address in self._settings.nsqds
-            for topic in options.topics.names
-        }
+        self._given: list[Target] = []
+        self._vanished: set[Target] = set()  # They left the listings before they were seen empty.
+        self.nodes: dict[Target, Node] = {}
+        self._add_given()
         self.joined: set[Target] = set()
         """Every target that has ever been connected."""
+        self.found: set[str] = set()
         self.failure: NSQError | None = None
         """Why some topic cannot be read from any node, and waiting will not help."""
         self.due = -math.inf
@@ -140,7 +144,6 @@ class Discovery:
         self._start_ends = math.inf
         self._start_joined = -1
         self._results: deque[tuple[Target, net.Connection | NSQError]] = deque()
-        self._vanished: set[Target] = set()  # They left lookupd before they were seen empty.
         self._warn_at = math.inf
         self._is_closed = False
 
@@ -160,6 +163,7 @@ class Discovery:
             target, outcome = self._results.popleft()
             self._record(target, outcome, now)
             yield target, None if isinstance(outcome, NSQError) else outcome
+        self._add_given()
         for target in self._listed(self._began_at).keys() - self.nodes.keys():
             self.nodes[target] = Node(is_direct=False)
             self._vanished.discard(target)
@@ -226,6 +230,7 @@ class Discovery:
         """Take a turn, unless the subscription is connected to everything that is listed."""
         is_complete = self.nodes and all(each.state == "connected" for each in self.nodes.values())
         has_news = not self._listed(self._began_at).keys() <= self.nodes.keys()
+        has_news |= self._given_targets() != self._given
         if has_news or not is_complete or self._start_ends < math.inf:
             self.due = -math.inf
             self._wake()
@@ -285,7 +290,7 @@ class Discovery:
         )
         vanished, self._vanished = self._vanished, set()
         reasons += (
-            f"nsqd {target.address} is no longer listed by lookupd"
+            f"nsqd {target.address} is no longer listed by {'lookupd' if listings else 'DNS'}"
             for target in sorted(vanished)
             if not any(_shows_deleted(listing, target) for listing in listings)
         )
@@ -295,9 +300,27 @@ class Discovery:
 
     def unknown_topics(self) -> list[str]:
         """Return the names and patterns for which no node has ever been found."""
-        topics, found = self.options.topics, {target.topic for target in self.joined}
+        topics, found = self.options.topics, self.found
         patterns = (text for text, it in topics.patterns.items() if not any(map(it.match, found)))
         return [*(name for name in topics.names if name not in found), *patterns]
+
+    def _given_targets(self) -> list[Target]:
+        members = self._dialer.resolver.members(*self._settings.nsqds)
+        return [Target(each, topic) for each in members for topic in self.options.topics.names]
+
+    def _add_given(self) -> None:
+        """Follow the addresses that were given, as their names resolve now."""
+        self._given = self._given_targets()
+        for target in self._given:
+            self.nodes.setdefault(target, Node(is_direct=True)).is_direct = True
+            self._vanished.discard(target)
+        for target in self.nodes.keys() - self._given:
+            node = self.nodes[target]
+            if node.is_direct and node.state != "connected" and not node.is_connecting:
+                if target.address in self._settings.nsqds:
+                    del self.nodes[target]  # Its members have taken its place.
+                else:
+                    self._forget(target, monotonic())
 
     def _listed(self, since: float) -> dict[Target, int]:
         """Return the targets that lookupd lists, each with how many nodes have its address."""
@@ -310,8 +333,8 @@ class Discovery:
                 is_everywhere = self.options.all_nodes and topic in topics.names
                 addresses = listing.nodes if is_everywhere else holders.get(topic)
                 for address, count in Counter(addresses).items():
-                    target = Target(address, topic)
-                    listed[target] = max(count, listed.get(target, 0))
+                    if (target := Target(address, topic)) not in listing.retired:
+                        listed[target] = max(count, listed.get(target, 0))
         return listed
 
     def _forget(self, target: Target, now: float) -> None:
@@ -330,9 +353,12 @@ class Discovery:
         def connect() -> net.Connection:
             if self._is_closed:
                 raise NSQError("the subscription is closed")
+            deadline = monotonic() + self._settings.timeout
+            if target.address in self._settings.nsqds:
+                self._check_is_one_node(target.address, deadline)
             if options.before_join:
                 options.before_join(str(target.address), target.topic)
-            deadline = monotonic() + self._settings.timeout
+                deadline = monotonic() + self._settings.timeout
             return self._dialer.subscriber(
                 target.address, deadline, target.topic, options.channel, options.sample_rate
             )
@@ -345,6 +371,14 @@ class Discovery:
 
         self._connector.submit(target.address, Attempt(connect, report))
 
+    def _check_is_one_node(self, address: Address, deadline: float) -> None:
+        try:
+            self._dialer.resolver.resolve(address, deadline)
+        except OSError as error:
+            raise self._dialer.diagnose(address, error) from error
+        if self._dialer.resolver.members(address) != [address]:
+            raise _StandsForSeveral(f"nsqd {address} has several addresses")
+
     def _close_results(self) -> None:
         with suppress(IndexError):
             while True:
@@ -355,7 +389,8 @@ class Discovery:
         node, events = self.nodes[target], self._dialer.events
         node.is_connecting = False
         if isinstance(outcome, NSQError):
-            if not isinstance(outcome, BacklogError):  # That has had a warning of its own.
+            # The one has had a warning of its own, and the other is no failure.
+            if not isinstance(outcome, BacklogError | _StandsForSeveral):
                 events.emit("error", target.address, outcome)
             self._failed(node, outcome, now)
             return
@@ -363,6 +398,7 @@ class Discovery:
             events.emit("reconnected" if target in self.joined else "connected", target.address)
         node.state, node.error, node.connected_at = "connected", None, now
         self.joined.add(target)
+        self.found.add(target.topic)
 
     def _failed(self, node: Node, error: NSQError, now: float) -> None:
         backoff = self._settings.reconnect

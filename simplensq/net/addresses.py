@@ -22,12 +22,18 @@ _URL = re.compile(r"(https?)://([^/?#\s]*@)?([^/?#]*)(/[^?#\s]*)?", re.IGNORECAS
 
 
 class Address(NamedTuple):
-    """A TCP address. It prints as ``host:port``, with brackets around an IPv6 host."""
+    """A TCP address, which prints as ``host:port``, or the path of a Unix socket with port 0."""
 
     host: str
     port: int
 
+    @property
+    def is_unix(self) -> bool:
+        return self.host.startswith("/")
+
     def __str__(self) -> str:
+        if self.is_unix:
+            return f"unix://{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
@@ -42,6 +48,34 @@ def make(host: str, port: int) -> Address:
         except OSError:
             raise ValueError(f"{host[:80]!r} is not an IPv6 address") from None
     return Address(host.lower() + percent + zone, checks.integer("a port", port, most=65535))
+
+
+def family(host: str) -> int | None:
+    """Return the address family of an IP address, and None for a name."""
+    found = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.inet_pton(found, host)
+    except OSError:
+        return None
+    return found
+
+
+def nsqd(text: str) -> Address:
+    """Parse a TCP address or ``unix:///path``."""
+    if not (isinstance(text, str) and text.strip().lower().startswith("unix:")):
+        return tcp(text)
+    # A path becomes part of message ids and log lines, where a space or a newline is syntax.
+    match = re.fullmatch(r"unix://(/\S+)", text.strip(), re.IGNORECASE)
+    if not (match and match[1].isprintable()):
+        raise _bad_address(text, ValueError("it must look like 'unix:///path', with no space"))
+    if not hasattr(socket, "AF_UNIX"):
+        raise _bad_address(text, ValueError("this system has no Unix sockets"))
+    return Address(match[1], 0)
+
+
+def of_url(url: str) -> Address:
+    """Return the host and port of a URL that :func:`http` has returned."""
+    return tcp(without_login(url).split("/")[2])
 
 
 def tcp(text: str, default_port: int = NSQD_TCP_PORT) -> Address:
@@ -103,9 +137,19 @@ def nsqd_urls(nsqd_http: str | Iterable[str] | None, nsqds: Sized) -> tuple[str,
     return urls
 
 
+def check_token(name: str, token: str | None, urls: Iterable[str]) -> str | None:
+    """Return a Bearer token if it can be sent to these URLs. No error quotes it."""
+    checks.instance(name, token, (str, type(None)), "a str")
+    if token is not None and not re.fullmatch(r"[!-~]+", token):
+        raise ValueError(f"{name} must be printable ASCII with no space or newline, and not empty")
+    if token is not None and any(url != without_login(url) for url in urls):
+        raise ValueError(f"give either {name} or a user name and password in the URL, not both")
+    return token
+
+
 def mapping(address_map: Mapping[str, str] | None) -> dict[Address, Address]:
     checks.instance("address_map", address_map, (Mapping, type(None)), "a mapping")
-    return {tcp(listed): tcp(reachable) for listed, reachable in (address_map or {}).items()}
+    return {tcp(listed): nsqd(reachable) for listed, reachable in (address_map or {}).items()}
 
 
 def without_login(url: str) -> str:

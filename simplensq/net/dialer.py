@@ -6,14 +6,16 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from simplensq.errors import ConnectError, NSQError, ServerError, TLSError
+from simplensq import threads
+from simplensq.errors import AuthError, ConnectError, NSQError, ServerError, TLSError
 from simplensq.events import Events
 from simplensq.net import sockets
 from simplensq.net.addresses import Address
 from simplensq.net.connection import Connection
+from simplensq.net.resolver import Resolver
 from simplensq.settings import Settings
 from simplensq.wire import handshake, names
-from simplensq.wire.refusals import AuthFailed, TLSNeeded
+from simplensq.wire.refusals import AuthFailed, OutputBufferRefused, TLSNeeded
 
 if TYPE_CHECKING:
     import ssl
@@ -26,6 +28,10 @@ FAILURES = (OSError, EOFError, NSQError)
 # The largest buffer and the quickest flush that nsqd allows unless told otherwise.
 _OUTPUT_BUFFER = {"output_buffer_size": 65_536, "output_buffer_timeout": 25}
 _NSQD_HEARTBEAT_INTERVAL = 30
+
+
+class NoReply(TimeoutError):
+    """nsqd accepted a new connection, and then did not reply to a publish or a SUB."""
 
 
 def is_outage(error: NSQError) -> bool:
@@ -47,9 +53,12 @@ def combine(errors: Sequence[NSQError]) -> NSQError:
 class Dialer:
     """Dials for one client, from any thread, and remembers what each node turned out to need."""
 
-    def __init__(self, settings: Settings, events: Events) -> None:
+    def __init__(
+        self, settings: Settings, events: Events, resolver: Resolver | None = None
+    ) -> None:
         self.settings = settings
         self.events = events
+        self.resolver = resolver or Resolver()
         self._system_context: ssl.SSLContext | None = None
         self._needs_tls: set[Address] = set()
         self._limits_buffer: set[Address] = set()
@@ -75,13 +84,13 @@ class Dialer:
         if isinstance(error, TLSNeeded) and self.settings.tls is None:
             self._needs_tls.add(address)
             return True
-        if isinstance(error, ServerError) and "output buffer" in str(error):
+        if isinstance(error, OutputBufferRefused):
             self._limits_buffer.add(address)
             return True
         return False
 
     def diagnose(self, address: Address, error: Exception) -> NSQError:
-        """Turn one of ``FAILURES`` into an error that names the node, the cause and the mend."""
+        """Turn one of ``FAILURES`` into an error that names the node, the cause and the fix."""
         place = f"nsqd {address}"
         if isinstance(error, AuthFailed) and self._secret_has_worked:
             return ConnectError(
@@ -89,7 +98,9 @@ class Dialer:
                 "its auth server may be down"
             )
         if isinstance(error, ServerError):
-            return ServerError(f"{place}: {error}", error.code)
+            return ServerError(f"{place}: {error}", error.code, limit=error.limit)
+        if isinstance(error, AuthError):
+            return AuthError(f"{place}: {error}", error.code)
         if isinstance(error, NSQError):
             public = next(k for k in type(error).__mro__ if k.__module__ == NSQError.__module__)
             result: NSQError = public(f"{place}: {error}")
@@ -130,13 +141,15 @@ class Dialer:
             if is_ephemeral and not identity["deflate"]:
                 identity["output_buffer_size"] = -1
         tls = self._tls(address)
-        sock = sockets.connect(address, deadline)
+        if identity["snappy"]:
+            threads.import_module("snappy")
+        sock = sockets.connect(self.resolver.routes(address, deadline), deadline)
         connection = Connection(address, sock, settings.max_message_size)
         authenticated = False
 
         def secret() -> bytes | None:
             nonlocal authenticated
-            exposed = tls is None and not sockets.is_loopback(address, sock)
+            exposed = tls is None and not sockets.is_local(self.resolver.name(address), sock)
             if settings.secret and exposed and settings.tls is None:
                 raise TLSNeeded("auth_secret would cross the network in plain text")
             authenticated = True
@@ -147,7 +160,11 @@ class Dialer:
             connection.terms = connection.converse(greeting, deadline)
             self._secret_has_worked |= authenticated
             if subscription:
-                connection.converse(handshake.subscribe(connection.stream, *subscription), deadline)
+                joining = handshake.subscribe(connection.stream, *subscription)
+                try:
+                    connection.converse(joining, deadline)
+                except TimeoutError:
+                    raise NoReply from None
         except BaseException:
             connection.close()
             raise
@@ -157,23 +174,30 @@ class Dialer:
         wanted = self.settings.tls
         if not wanted and address not in self._needs_tls:
             return None
+        threads.import_module("simplensq.wire.tls")
         import ssl
 
         from simplensq.wire.tls import TLS
 
+        name = self.resolver.name(address)
         if isinstance(wanted, ssl.SSLContext):
-            return TLS(wanted, address.host)
+            return TLS(wanted, name)
         self._system_context = self._system_context or ssl.create_default_context()
-        return TLS(self._system_context, address.host)
+        return TLS(self._system_context, name)
 
     def _describe(self, address: Address, error: Exception) -> str:
-        discovered = address not in self.settings.nsqds
+        discovered = address not in self.resolver.members(*self.settings.nsqds)
         advertised = "lookupd advertises this address: see --broadcast-address or address_map"
         if isinstance(error, socket.gaierror):
-            mend = advertised if discovered else "check its spelling"
-            return f"the name does not resolve ({error}); {mend}"
-        if isinstance(error, ConnectionRefusedError):
+            advice = advertised if discovered else "check its spelling"
+            return f"the name does not resolve ({error}); {advice}"
+        if isinstance(error, ConnectionRefusedError | FileNotFoundError):
             return "connection refused; is nsqd running?" + f" If so, {advertised}" * discovered
+        if isinstance(error, NoReply):
+            return (
+                "no answer in time, although it accepted the connection; if the topic is new, "
+                "check every nsqlookupd, as nsqd waits 5 s for one that hangs"
+            )
         if isinstance(error, TimeoutError):
             return "no answer in time; it may be frozen, overloaded or behind a firewall"
         if isinstance(error, EOFError):

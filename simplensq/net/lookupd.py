@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from simplensq import threads
-from simplensq.errors import ConnectError, NSQError
+from simplensq.errors import ConnectError, NSQError, ServerError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
@@ -29,25 +29,53 @@ def reachable(producer: Producer, settings: Settings) -> Address:
 class _Source(Generic[_T]):
     """One lookupd. ``latest`` is replaced whole, so any thread may read it."""
 
-    def __init__(self, admin: LookupdAdmin) -> None:
+    def __init__(self, admin: LookupdAdmin, given: Address) -> None:
         self.admin = admin
+        self.given = given
+        """The address in the URL, which may be a name that other sources have too."""
         self.busy_until = -math.inf
         self.latest: tuple[float, _T | NSQError | None] = (-math.inf, None)  # Asked at; outcome.
 
 
 class Lookups(Generic[_T]):
-    """The latest answer of each lookupd. ``on_outcome`` is called after each answer or failure."""
+    """The latest answer of each lookupd. ``on_outcome`` is called after each answer or failure.
 
-    def __init__(self, dialer: Dialer, on_outcome: Callable[[], object]) -> None:
-        settings = dialer.settings
+    :param may_block: If no thread can be started, ask on the caller's.
+    """
+
+    def __init__(
+        self, dialer: Dialer, on_outcome: Callable[[], object], may_block: bool = False
+    ) -> None:
+        self._settings = settings = dialer.settings
         self._timeout = settings.timeout
         self._events = dialer.events
+        self._resolver = dialer.resolver
         self._on_outcome = on_outcome
+        self._spawn = threads.spawn_or_call if may_block else threads.spawn
+        self._known: dict[tuple[str, Address], _Source[_T]] = {}
         self._sources: list[_Source[_T]] = []
-        for url in settings.lookupds:
-            from simplensq.admin import LookupdAdmin  # Slow to import, and often not needed.
+        self._update_sources()
 
-            self._sources.append(_Source(LookupdAdmin(url, timeout=settings.timeout)))
+    def _update_sources(self) -> None:
+        """Have one source for each server that the URLs stand for."""
+        settings, sources = self._settings, {}
+        for url in settings.lookupds:
+            given = addresses.of_url(url)
+            for member in self._resolver.members(given):
+                source = self._known.get((url, member))
+                if source is None:
+                    admin = threads.import_module("simplensq.admin").LookupdAdmin(
+                        url,
+                        timeout=settings.timeout,
+                        tls=settings.lookupd_tls if url.startswith("https") else None,
+                        token=settings.lookupd_token,
+                        ip=member.host,
+                    )
+                    source = self._known.setdefault((url, member), _Source(admin, given))
+                sources[url, member] = source
+        for key in self._known.copy().keys() - sources.keys():
+            self._known.pop(key, None)
+        self._sources = list(sources.values())
 
     def ask(self, question: Callable[[LookupdAdmin], _T], since: float = math.inf) -> None:
         """Ask each lookupd on a thread of its own, unless it is busy or was asked ``since``."""
@@ -56,7 +84,7 @@ class Lookups(Generic[_T]):
             if source.busy_until < now and source.latest[0] < since:
                 source.busy_until = now + 2 * self._timeout
                 try:
-                    threads.spawn("lookup", self._ask, source, question, now)
+                    self._spawn("lookup", self._ask, source, question, now)
                 except RuntimeError as error:
                     self._record(source, now, ConnectError(f"lookupd {source.admin.url}: {error}"))
 
@@ -92,7 +120,18 @@ class Lookups(Generic[_T]):
     ) -> None:
         outcome: _T | NSQError
         try:
+            self._resolver.refresh([source.given], asked_at + self._timeout)
+            sources = self._sources
+            self._update_sources()
+            if self._sources != sources:
+                self.ask(question, since=asked_at)
+                if source not in self._sources:
+                    self._on_outcome()
+                    return
             outcome = question(source.admin)
+        except ServerError as error:  # A proxy answers so while lookupd restarts or is busy.
+            is_passing = error.status is not None and (error.status >= 500 or error.status == 429)
+            outcome = ConnectError(str(error)) if is_passing else error
         except NSQError as error:
             outcome = error
         except Exception as error:  # The process is short of memory, for example.
@@ -100,13 +139,14 @@ class Lookups(Generic[_T]):
         self._record(source, asked_at, outcome)
 
     def _record(self, source: _Source[_T], asked_at: float, outcome: _T | NSQError) -> None:
-        url = source.admin.url
-        if not isinstance(outcome, NSQError):
-            self._events.note_recovery(url)
-        elif isinstance(source.latest[1], NSQError):  # There is one event for each outage.
-            self._events.note_failure(url, outcome)
-        else:
-            self._events.emit("error", url, outcome)
+        url, earlier = source.admin.url, source.latest[1]
+        # The outcome is stored first, as a log handler that publishes may be waiting for it.
         source.latest = (asked_at, outcome)
         source.busy_until = -math.inf
         self._on_outcome()
+        if not isinstance(outcome, NSQError):
+            self._events.note_recovery(url)
+        elif isinstance(earlier, NSQError):  # There is one event for each outage.
+            self._events.note_failure(url, outcome)
+        else:
+            self._events.emit("error", url, outcome)

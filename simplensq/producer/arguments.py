@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -46,7 +46,14 @@ def check_body(body: Any, name: str = "body") -> bytes:
 
 def check_iterable(bodies: Iterable[Body]) -> None:
     """Refuse what is iterable, but not over the messages that the caller had in mind."""
-    if isinstance(bodies, Body | Mapping):
+    if hasattr(type(bodies), "columns"):
+        raise TypeError(
+            f"bodies must be an iterable of messages, and a {type(bodies).__name__} iterates over "
+            "its columns; encode each row first"
+        )
+    # A pandas Series has keys too, and iterates over its values.
+    is_mapping = hasattr(type(bodies), "keys") and not hasattr(type(bodies), "ndim")
+    if isinstance(bodies, Body) or is_mapping:
         raise TypeError(
             f"bodies must be an iterable of messages, not {type(bodies).__name__}; "
             "use publish() for a single one"

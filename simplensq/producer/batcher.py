@@ -6,20 +6,23 @@ Each batch is first sent without waiting. If that goes wrong in any way, it fall
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from simplensq.errors import NSQError, PublishError, ServerError
+from simplensq.errors import NSQError, PublishError, ServerError, SpoolError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, is_outage
 from simplensq.producer.connection import Connection
 from simplensq.producer.pool import Call, Pool
 from simplensq.wire import commands
 
+if TYPE_CHECKING:
+    from simplensq.producer.spool import Spool
+
 _MAX_BATCH_COUNT = 1000
+_MAX_SPOOLED_SIZE = 1 << 20  # Bytes in one row of the spool, which is read whole.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
 _WINDOW_COUNT = 256  # Few enough replies to fit any socket buffer, so writing cannot deadlock.
 
@@ -47,6 +50,11 @@ class _Batch(NamedTuple):
         return commands.mpub(self.topic, self.bodies)
 
 
+class Failure(NamedTuple):
+    batch: _Batch
+    error: NSQError
+
+
 class _Sent(NamedTuple):
     batch: _Batch
     connection: Connection
@@ -57,12 +65,16 @@ class _Sent(NamedTuple):
 class Batcher:
     """Every message given to it ends up in ``confirmed`` or in the next ``take_error()``.
 
-    It gives up once nothing has been confirmed for the client's timeout. One thread at a time
-    may use it, and an interrupt ends its use.
+    It gives up once nothing has been confirmed for the timeout, and the messages then go to the
+    spool if there is one. One thread at a time may use it, and an interrupt ends its use.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(
+        self, pool: Pool, spool: Spool | None = None, timeout: float | None = None
+    ) -> None:
         self._pool = pool
+        self._spool = spool
+        self._timeout = timeout or pool.timeout
         self._connections: dict[Address, Connection] = {}
         self._pending: deque[_Sent] = deque()
         self._pending_size = 0
@@ -75,7 +87,7 @@ class Batcher:
         self._renew_deadline()
         start = 0
         while start < len(bodies):
-            call = Call(self._deadline)
+            call = self._call(topic)
             try:
                 self._raise_if_failed(topic, delay)
                 connection = self._pool.lease(call, self._connections)
@@ -84,7 +96,9 @@ class Batcher:
                 return
             self._connections[connection.address] = connection
             most = 1 if delay else min(-(-len(bodies) // self._pool.node_count), _MAX_BATCH_COUNT)
-            batch = _Batch(topic, delay, self._cut(bodies[start : start + most]))
+            batch = _Batch(
+                topic, delay, _cut(bodies[start : start + most], self._pool.max_batch_size)
+            )
             start += len(batch.bodies)
             self._write(batch, connection, call)
 
@@ -112,28 +126,28 @@ class Batcher:
         """After ``drain()``: report what has failed since last time, and start afresh."""
         if self.cause is None:
             return None
-        error = unconfirmed_error(self.cause, self.confirmed, self._unconfirmed)
+        unconfirmed = [(batch.topic, body) for batch, _ in self.failures for body in batch.bodies]
+        error = unconfirmed_error(self.cause, self.confirmed, unconfirmed)
         self._forget_failures()
         return error
 
     def _forget_failures(self) -> None:
         self.cause: NSQError | None = None
-        self._unconfirmed: list[tuple[str, bytes]] = []
-        self._refused: set[tuple[str, float]] = set()
-        self._gave_up = False
+        self.failures: list[Failure] = []
+        self._refusals: dict[tuple[str, float], NSQError] = {}
+        self._outage: NSQError | None = None
 
     def _renew_deadline(self) -> None:
-        self._deadline = monotonic() + self._pool.timeout
+        self._deadline = monotonic() + self._timeout
+
+    def _call(self, topic: str) -> Call:
+        return Call(self._timeout, topic, self._deadline)
 
     def _raise_if_failed(self, topic: str, delay: float) -> None:
-        if self.cause and (self._gave_up or (topic, delay) in self._refused):
-            raise self.cause
-
-    def _cut(self, bodies: Sequence[bytes]) -> Sequence[bytes]:
-        limit = self._pool.max_batch_size
-        while len(bodies) > 1 and (size := commands.mpub_size(bodies)) > limit:
-            bodies = bodies[: max(1, len(bodies) * limit // size)]
-        return bodies
+        if error := self._outage or self._refusals.get((topic, delay)):
+            raise error
+        if self._spool is not None:
+            self._spool.before_publish()
 
     def _write(self, batch: _Batch, connection: Connection, call: Call) -> None:
         command = batch.encode()
@@ -156,10 +170,11 @@ class Batcher:
         """Wait for the reply to the oldest batch, and publish it again if that fails."""
         batch, connection, size, sent_at = self._pending.popleft()
         self._pending_size -= size
-        call = Call(self._deadline)
+        call = self._call(batch.topic)
         if not connection.closed:
             try:
-                connection.confirm(max(sent_at, connection.heard_at) + self._pool.patience)
+                patience = self._pool.patience(connection, self._timeout)
+                connection.confirm(max(sent_at, connection.heard_at) + patience)
                 return self._succeed(batch)
             except FAILURES as error:
                 try:
@@ -185,21 +200,20 @@ class Batcher:
         """Publish whatever part of a failed batch is not itself at fault."""
         if not isinstance(error, ServerError) or error.code not in ("E_BAD_BODY", "E_BAD_MESSAGE"):
             return self._fail(batch, error)
-        bodies = batch.bodies
-        limit = re.search(r"message too big \d+ > (\d+)", str(error))
-        good = [body for body in bodies if limit is None or len(body) <= int(limit[1])]
-        if limit and len(good) < len(bodies):
-            self._record(batch.topic, [b for b in bodies if len(b) > int(limit[1])], error)
+        bodies, limit = batch.bodies, error.limit
+        good = [body for body in bodies if limit is None or len(body) <= limit]
+        if limit is not None and len(good) < len(bodies):
+            self._record(batch._replace(bodies=[b for b in bodies if len(b) > limit]), error)
             parts = [good] if good else []
         elif len(bodies) > 1:
             size = commands.mpub_size(bodies)
             self._pool.max_batch_size = min(self._pool.max_batch_size, size // 2)
             parts = [good[: len(good) // 2], good[len(good) // 2 :]]
         else:
-            return self._record(batch.topic, bodies, error)
+            return self._record(batch, error)
         self._renew_deadline()  # A rejection is an answer.
         for part in parts:
-            self._deliver(batch._replace(bodies=part), Call(self._deadline))
+            self._deliver(batch._replace(bodies=part), self._call(batch.topic))
         return None
 
     def _succeed(self, batch: _Batch) -> None:
@@ -207,12 +221,36 @@ class Batcher:
         self._renew_deadline()
 
     def _fail(self, batch: _Batch, error: NSQError) -> None:
-        """Record a failure that other messages like these would only repeat."""
-        self._gave_up |= is_outage(error)
-        self._refused.add((batch.topic, batch.delay))
-        self._record(batch.topic, batch.bodies, error)
+        """Deal with a failure that other messages like these would only repeat."""
+        if not is_outage(error):
+            self._refusals[batch.topic, batch.delay] = error
+        elif self._spool is None or self._outage:
+            self._outage = error
+        else:
+            return self._send_to_spool(self._spool, batch, error)
+        return self._record(batch, error)
 
-    def _record(self, topic: str, bodies: Sequence[bytes], error: NSQError) -> None:
-        self._unconfirmed += ((topic, body) for body in bodies)
-        if self.cause is None or is_outage(error):
+    def _send_to_spool(self, spool: Spool, batch: _Batch, cause: NSQError) -> None:
+        start = 0
+        while start < len(batch.bodies):
+            bodies = _cut(batch.bodies[start : start + 10 * _MAX_BATCH_COUNT], _MAX_SPOOLED_SIZE)
+            try:
+                spool.keep(batch.topic, batch.delay, bodies, cause)
+            except SpoolError as error:
+                self._outage = error
+                self._record(batch._replace(bodies=batch.bodies[start:]), error)
+                return
+            start += len(bodies)
+            self._succeed(batch._replace(bodies=bodies))
+
+    def _record(self, batch: _Batch, error: NSQError) -> None:
+        self.failures.append(Failure(batch, error))
+        if self.cause is None or error is self._outage:
             self.cause = error
+
+
+def _cut(bodies: Sequence[bytes], limit: int) -> Sequence[bytes]:
+    """Return the first bodies, at least one, that fit in about ``limit`` bytes."""
+    while len(bodies) > 1 and (size := commands.mpub_size(bodies)) > limit:
+        bodies = bodies[: max(1, len(bodies) * limit // size)]
+    return bodies

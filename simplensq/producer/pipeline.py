@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import NamedTuple
 
 from simplensq import process, threads
@@ -17,7 +18,6 @@ from simplensq.errors import PublishError
 from simplensq.logs import log
 from simplensq.producer.arguments import Body, check_body, check_delay, check_topic
 from simplensq.producer.batcher import Batcher, unconfirmed_error
-from simplensq.producer.pool import Pool
 
 _LINGER = 0.005  # Seconds to wait for more messages before sending a batch.
 _BUFFER_SIZE = 1 << 20  # Bytes at which the caller waits for them to be written.
@@ -38,8 +38,8 @@ class Pipeline:
     of them calls next.
     """
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, make_batcher: Callable[[], Batcher]) -> None:
+        self._make_batcher = make_batcher
         self.after_fork()
         process.reset_after_fork(self)
         process.close_at_exit(self)
@@ -53,9 +53,10 @@ class Pipeline:
         self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._size = 0
         self._running = False
+        self._worker: int | None = None  # The thread that holds ``_sending``.
         self._next_thread: threads.Task | None = None
         self._sending = threading.Lock()  # Held by the thread that is using the batcher.
-        self._batcher = Batcher(self._pool)
+        self._batcher = self._make_batcher()
         self._failures: list[PublishError] = []  # Kept until raised: a flush can be interrupted.
 
     def __enter__(self) -> Pipeline:
@@ -75,7 +76,7 @@ class Pipeline:
 
     @property
     def confirmed(self) -> int:
-        """How many of this pipeline's messages nsqd has confirmed so far."""
+        """How many of this pipeline's messages nsqd has confirmed, or the spool has taken."""
         return self._batcher.confirmed
 
     def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
@@ -139,29 +140,40 @@ class Pipeline:
             self._start()
 
     def _request(self, flush: bool) -> None:
+        if self._worker == threading.get_ident():
+            return  # A log handler is publishing on the pipeline's own thread.
         request = _Request(flush, SimpleQueue())
         self._requests.put(request)
-        self._start()
+        if not self._start():
+            self._work()
         threads.wait_for(request.done)
 
-    def _start(self) -> None:
-        """See that a thread will look at the work. A spare one only waits its turn and ends."""
+    def _start(self) -> bool:
+        """See that a thread will look at the work, and return False if there can be none.
+
+        A spare thread only waits its turn and ends.
+        """
         if not self._running:
             task = self._next_thread
             if task is None or not task.is_alive():
                 task = self._next_thread = threads.Task("pipeline", self._work)
-            task.start()
+            try:
+                task.start()
+            except RuntimeError:
+                return False
+        return True
 
     def _work(self) -> None:
-        with self._sending:
-            self._running, self._next_thread = True, None
+        with threads.holding(self._sending):
+            self._running, self._next_thread, self._worker = True, None, threading.get_ident()
             while True:
                 try:
-                    request = self._requests.get(timeout=_LINGER)
+                    request = threads.wait_for(self._requests, monotonic() + _LINGER)
                 except Empty:
                     request = None
                 self._serve(request)
                 if (request is None or request.flush) and self._stop_if_idle():
+                    self._worker = None
                     return
 
     def _serve(self, request: _Request | None) -> None:

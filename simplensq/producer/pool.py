@@ -13,7 +13,7 @@ from simplensq import process
 from simplensq.backoff import chance
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
 from simplensq.net.addresses import Address
-from simplensq.net.dialer import FAILURES, Dialer, combine, is_outage
+from simplensq.net.dialer import FAILURES, Dialer, NoReply, combine, is_outage
 from simplensq.producer.connection import Connection
 from simplensq.producer.nodes import Node, Nodes
 
@@ -25,16 +25,18 @@ _NO_CONNECTIONS: Mapping[Address, Connection] = {}
 class Call:
     """One effort to get something confirmed: its deadline, and what has failed so far."""
 
-    __slots__ = ("deadline", "failed", "rounds", "turn_ends")
+    __slots__ = ("deadline", "failed", "rounds", "timeout", "topic", "turn_ends")
 
-    def __init__(self, deadline: float) -> None:
-        self.deadline = self.turn_ends = deadline
+    def __init__(self, timeout: float, topic: str = "", deadline: float | None = None) -> None:
+        self.timeout = timeout
+        self.topic = topic
+        self.deadline = self.turn_ends = deadline or monotonic() + timeout
         self.failed: dict[Address, NSQError] = {}  # In this round.
         self.rounds = 0
 
 
 class Pool:
-    """Lends connections to callers. A connection is used by one caller at a time, so none waits for another."""
+    """Lends connections to callers. Each has one caller at a time, so none waits for another."""
 
     def __init__(self, dialer: Dialer) -> None:
         self._settings = settings = dialer.settings
@@ -56,14 +58,17 @@ class Pool:
         self._nodes.close()
 
     @property
+    def is_closed(self) -> bool:
+        return self._nodes.closed
+
+    @property
     def node_count(self) -> int:
         """How many nodes share the load."""
         return 1 if self._settings.strategy == "failover" else len(self._nodes.healthy) or 1
 
-    @property
-    def patience(self) -> float:
-        """How long a node may stay silent, if that is to leave time for another."""
-        return self.timeout / 2 if len(self._nodes.all) > 1 else self.timeout
+    def patience(self, connection: Connection, timeout: float) -> float:
+        """Return how long to wait for a reply, if that is to leave time for another connection."""
+        return timeout / 2 if connection.is_reused or len(self._nodes.all) > 1 else timeout
 
     def deliver(self, command: bytes, call: Call) -> None:
         """Return once some node has confirmed ``command``."""
@@ -81,20 +86,22 @@ class Pool:
                 return self.release(connection)
 
     def lease(self, call: Call, held: Mapping[Address, Connection] = _NO_CONNECTIONS) -> Connection:
-        """Return a connection to the node whose turn it is: from ``held``, idle, or newly dialled."""
+        """Return a connection to the node whose turn it is: from ``held``, idle, or new."""
         nodes = self._nodes
         while True:
             now = monotonic()
             if now >= nodes.review_at:
                 nodes.start_due_work(now)
             candidates: Sequence[Node] = nodes.healthy
+            if call.topic in nodes.retired:
+                candidates = nodes.prefer_unretired(candidates, call.topic)
             if call.failed or not candidates or nodes.closed or now >= call.deadline:
                 candidates = self._fallbacks(call)
                 now = monotonic()
             node = self._pick(candidates)
-            # Each node gets half of the time that is left, so a frozen one cannot use it all.
-            is_last = len(call.failed) + 1 >= len(nodes.all)
-            call.turn_ends = call.deadline if is_last else (now + call.deadline) / 2
+            # A connection gets half of the time that is left, so that a frozen node, or a flow
+            # that a firewall has forgotten, cannot use it all.
+            call.turn_ends = (now + call.deadline) / 2
             if node.address in held:
                 return held[node.address]
             try:
@@ -103,8 +110,11 @@ class Pool:
                 return connection
             except IndexError:
                 pass
+            if len(call.failed) + 1 >= len(nodes.all):  # There is nothing else to try.
+                call.turn_ends = call.deadline
             try:
-                return nodes.dial(node, call.turn_ends)
+                if nodes.resolve(node, call.turn_ends):
+                    return nodes.connect(node, call.turn_ends)
             except NSQError as error:
                 error.__cause__ = error.__context__ = None  # Their frames lead back here.
                 call.failed[node.address] = error.with_traceback(None)
@@ -119,10 +129,13 @@ class Pool:
             connection.close()
 
     def discard(self, connection: Connection, cause: Exception, call: Call) -> None:
-        """Close a connection that failed. Raise if the message is at fault, rather than the node."""
+        """Close a connection that failed. Raise if the message is at fault and not the node."""
         connection.close()
         if self._dialer.adapt(connection.address, cause):
             return
+        is_silent = isinstance(cause, TimeoutError)
+        if is_silent and not connection.is_reused:
+            cause = NoReply()
         error = self._dialer.diagnose(connection.address, cause)
         if isinstance(error, ServerError) and error.code in _NODE_FAULTS:
             error = ConnectError(str(error))
@@ -134,20 +147,26 @@ class Pool:
         node.was_lost = True
         if connection.is_reused and isinstance(cause, EOFError | ConnectionResetError):
             node.close_idle()  # It may have restarted since: a new connection will tell.
-        else:
-            call.failed[node.address] = error
-            self._nodes.leave_out(node, error, hung=isinstance(cause, TimeoutError))
+            return
+        if connection.is_reused and is_silent:  # Whatever forgot this flow may have forgotten all.
+            for other in self._nodes.all.values():
+                other.close_idle()
+        call.failed[node.address] = error
+        self._nodes.leave_out(node, error, hung=is_silent)
 
     def _fallbacks(self, call: Call) -> list[Node]:
         """Return the best nodes not yet tried in this round, after a pause if it is a new one."""
         nodes, backoff = self._nodes, self._settings.reconnect
         while not nodes.closed:
-            untried = [node for node in nodes.all.values() if node.address not in call.failed]
-            if untried and monotonic() < call.deadline:
-                return [node for node in untried if node.error is None] or untried
+            if untried := self._untried(call):
+                healthy = [node for node in untried if node.error is None]
+                return nodes.prefer_unretired(healthy, call.topic) or healthy or untried
             errors = nodes.discover(call.deadline)
-            if nodes.all.keys() - call.failed.keys() and monotonic() < call.deadline:
+            if self._untried(call):
                 continue
+            if nodes.all and not nodes.allowed(call.topic):
+                reason = f"topic {call.topic!r} is tombstoned on every nsqd that lookupd lists"
+                raise ServerError(reason, "TOPIC_TOMBSTONED")
             errors = [node.error for node in nodes.all.values() if node.error] or errors
             call.rounds += 1
             if not errors or any(map(is_outage, errors)):
@@ -156,15 +175,19 @@ class Pool:
                     call.failed.clear()
                     continue
             # The original would be in a cycle with these frames, and keep their bodies alive.
-            raise copy.copy(combine(errors or [self._nobody_error()]))
+            raise copy.copy(combine(errors or [self._nobody_error(call.timeout)]))
         raise NSQError("the client is closed")
 
-    def _nobody_error(self) -> ConnectError:
+    def _untried(self, call: Call) -> list[Node]:
+        allowed = self._nodes.allowed(call.topic) if monotonic() < call.deadline else []
+        return [node for node in allowed if node.address not in call.failed]
+
+    def _nobody_error(self, timeout: float) -> ConnectError:
         if self._nodes.all:
-            return ConnectError(f"no nsqd confirmed within the timeout of {self.timeout:g} s")
+            return ConnectError(f"no nsqd confirmed within the timeout of {timeout:g} s")
         return ConnectError(
             f"lookupd {self._settings.describe_lookupds()} listed no nsqd within "
-            f"{self.timeout:g} s; check that it answers, and nsqd's --lookupd-tcp-address"
+            f"{timeout:g} s; check that it answers, and nsqd's --lookupd-tcp-address"
         )
 
 

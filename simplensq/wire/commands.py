@@ -50,11 +50,18 @@ def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
 
 
 def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
+    packed = length_prefixed(bodies)
+    header = _length(4 + len(packed)) + _length(len(bodies))
+    return b"".join((f"MPUB {topic}\n".encode(), header, packed))
+
+
+def length_prefixed(bodies: Sequence[bytes]) -> bytes:
+    """Join the bodies, each behind its length."""
     # Slice assignment interleaves lengths and bodies with no Python code run per message.
-    parts = [_length(len(bodies))] * (1 + 2 * len(bodies))
-    parts[1::2] = map(_known_length, map(len, bodies))
-    parts[2::2] = bodies
-    return _with_body(f"MPUB {topic}\n".encode(), b"".join(parts))
+    parts = [b""] * (2 * len(bodies))
+    parts[::2] = map(_known_length, map(len, bodies))
+    parts[1::2] = bodies
+    return b"".join(parts)
 
 
 def mpub_size(bodies: Sequence[bytes]) -> int:

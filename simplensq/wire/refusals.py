@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from simplensq.errors import AuthError, NSQError, ServerError, TLSError
@@ -13,6 +14,10 @@ class TLSNeeded(TLSError):
 
 class AuthFailed(AuthError):
     """nsqd says the same whether its auth server rejects a secret or is down."""
+
+
+class OutputBufferRefused(ServerError):
+    """nsqd's flags do not allow the output buffer that was asked for."""
 
 
 class FailedAck(NamedTuple):
@@ -41,7 +46,7 @@ def failed_ack(frame: bytes) -> FailedAck | None:
     return FailedAck(code.split("_")[1], nsqd_id, reason)
 
 
-_MENDS = {
+_ADVICE = {
     "message too big": "send less, or raise nsqd's --max-msg-size",
     "DPUB timeout": "use a shorter delay, or raise nsqd's --max-req-timeout",
     "heartbeat interval": "lower heartbeat_interval, or raise nsqd's --max-heartbeat-interval",
@@ -57,10 +62,13 @@ def explain(frame: bytes) -> NSQError:
         return TLSNeeded("it requires TLS; leave tls unset, or pass True or an SSLContext")
     # What nsqd says about authentication is left out, in case it quotes the secret.
     if code == "E_AUTH_FAILED":
-        return AuthFailed(f"{code}: auth_secret is wrong, or nsqd's auth server is down")
+        return AuthFailed(f"{code}: auth_secret is wrong, or nsqd's auth server is down", code)
     if code == "E_UNAUTHORIZED":
-        return AuthError(f"{code}: auth_secret does not grant this topic, channel or action")
+        return AuthError(f"{code}: auth_secret does not grant this topic, channel or action", code)
     if code == "E_AUTH_FIRST":
-        return AuthError(f"{code}: it requires a secret; pass auth_secret")
-    mend = next((f"; {mend}" for cause, mend in _MENDS.items() if cause in text), "")
-    return ServerError(text + mend, code)
+        return AuthError(f"{code}: it requires a secret; pass auth_secret", code)
+    if "output buffer" in text:
+        return OutputBufferRefused(text, code)
+    advice = next((f"; {advice}" for cause, advice in _ADVICE.items() if cause in text), "")
+    too_big = re.search(r"message too big \d+ > (\d+)", text)
+    return ServerError(text + advice, code, limit=int(too_big[1]) if too_big else None)

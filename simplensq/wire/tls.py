@@ -8,6 +8,14 @@ from collections.abc import Iterator
 from simplensq.errors import TLSError
 
 _RECORD = 16_384
+# OpenSSL's codes for the faults that only strict checking finds, which Python 3.13 turned on.
+_LACKS = {
+    79: "its CA's certificate lacks 'basicConstraints=critical,CA:TRUE'",
+    85: "a certificate lacks 'authorityKeyIdentifier=keyid'",
+    86: "its CA's certificate lacks 'subjectKeyIdentifier=hash'",
+    89: "its CA's certificate lacks 'critical' in 'basicConstraints=critical,CA:TRUE'",
+    92: "its CA's certificate lacks 'keyUsage=critical,keyCertSign'",
+}
 
 
 class TLS:
@@ -58,13 +66,22 @@ class TLS:
         yield b"".join(records)
 
 
+def explain_certificate(error: ssl.SSLCertVerificationError) -> TLSError:
+    if lack := _LACKS.get(error.verify_code):
+        advice = f"{lack}, so issue it again with that extension"
+    else:
+        advice = (
+            "use the name on the certificate and, for your own CA, "
+            "tls=ssl.create_default_context(cafile=...)"
+        )
+    return TLSError(f"its certificate was not accepted ({error.verify_message}); {advice}")
+
+
 def _explain(error: Exception) -> TLSError:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return TLSError(
-            f"its certificate was not accepted ({error.verify_message}); use the name on the "
-            "certificate and, for your own CA, tls=ssl.create_default_context(cafile=...)"
-        )
-    if "CERTIFICATE" in str(error) or "UNKNOWN_CA" in str(error):
+        return explain_certificate(error)
+    reason = getattr(error, "reason", None) or ""  # OpenSSL's name for the alert that it got.
+    if "CERTIFICATE" in reason or "UNKNOWN_CA" in reason:
         return TLSError(
             f"it wants a client certificate that it trusts ({error}); "
             "give one to the SSLContext with load_cert_chain()"

@@ -3,7 +3,8 @@
 Run it with ``python -m tests.chaos``; it needs Linux, for ``/proc``. Three nsqd and two nsqlookupd
 run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither,
 that find the nodes through lookupd and reach every server through a relay. The consumers' jobs
-are uneven: a few are slow, and a few fail once.
+are uneven: a few are slow, and a few fail once. One publisher has a spool: none of its calls may
+fail, and what it spools counts as confirmed.
 
 The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,
 and of a consumer), then mends them and times the recovery. The seed fixes the faults, their

@@ -46,14 +46,19 @@ def relay_stalled(stage, dice):
 
 
 @contextmanager
-def all_relays_cut(stage, dice):
-    """It outlasts the timeout, so that publishers are told what is unconfirmed."""
+def all_relays_cut(stage, dice, timeouts=1):
+    """It outlasts the timeout, so that publishers are told what is unconfirmed, or spool it."""
     with ExitStack() as stack:
         for node in stage.cluster.nsqds:
             stack.enter_context(stage.gates[node].shut())
-        mend_at = time.monotonic() + TIMERS["timeout"] + 0.3
+        mend_at = time.monotonic() + timeouts * TIMERS["timeout"] + 0.3
         yield
         time.sleep(max(mend_at - time.monotonic(), 0))
+
+
+def long_total_outage(stage, dice):
+    """It lasts 6 s in a short run and 30 s in a full one."""
+    return all_relays_cut(stage, dice, timeouts=3 * stage.rate // 2000)
 
 
 def lookupd_stopped(stage, dice):
@@ -104,7 +109,7 @@ def _expendable(stage, dice):
 # lookupd comes first and so is mended last, when every nsqd is there to register with it.
 GROUPS = [
     [lookupd_stopped, all_lookupds_stopped, lookupd_hung],
-    [nsqd_restarted, nsqd_killed, nsqd_frozen, relay_stalled, all_relays_cut],
+    [nsqd_restarted, nsqd_killed, nsqd_frozen, relay_stalled, all_relays_cut, long_total_outage],
     [consumer_stopped, consumer_killed, consumer_frozen],
 ]
 

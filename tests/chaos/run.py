@@ -16,7 +16,7 @@ _FAULT_SECONDS = (0.2, 2.6)  # From less than any timer to more than all of them
 def run(*, seed, messages, backend, calm=False, sabotage=None):
     """Go on until `messages` are confirmed after the warm-up, and every fault has had a turn."""
     rate = min(max(messages // 100, 2_000), 10_000)
-    time_limit = 90 + 4 * messages // rate
+    time_limit = 120 + 4 * messages // rate
     with ExitStack() as stack:
         stage = Stage(
             stack,

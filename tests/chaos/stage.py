@@ -12,7 +12,7 @@ from tests.support.relay import Relay
 
 SECRET = "chaos"
 FLAGS = ["--mem-queue-size=100"]  # So that there are disk queues to replay after a kill.
-PUBLISHERS = ["snappy", "deflate"]
+PUBLISHERS = ["snappy", "deflate", None]  # The last has a spool.
 CONSUMERS = ["snappy", "deflate", None]
 
 
@@ -43,6 +43,7 @@ class Stage:
     """Everything that it starts ends with `stack`."""
 
     def __init__(self, stack, *, backend, seed, rate, capacity, sabotage):
+        self.rate = rate
         self.cluster = cluster = stack.enter_context(
             Cluster(nsqds=3, lookupds=2, backend=backend, tls=True, auth=SECRET, nsqd_flags=FLAGS)
         )
@@ -63,6 +64,8 @@ class Stage:
                 "compression": compression,
                 "client_id": f"{role}{index}",
             }
+            if role == "publisher" and index == len(PUBLISHERS) - 1:
+                client["spool"] = str(folder / "spool.db")
             orders = {"role": role, "job": job, "ca_file": cluster.ca_file, "sabotage": sabotage}
             worker = Worker(f"{role}{index}", folder, capacity, client=client, **orders)
             stack.callback(worker.kill)

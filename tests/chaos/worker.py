@@ -56,6 +56,8 @@ def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):
             with stopwatch.time(call):
                 CALLS[call](nsq, lot)
         except simplensq.PublishError as error:
+            if nsq.spool is not None:
+                raise AssertionError(f"despite the spool: {error}") from error
             unconfirmed = [body for _, body in error.unconfirmed]
             if error.confirmed + len(unconfirmed) > len(lot):
                 raise AssertionError(f"of {len(lot)} messages: {error}") from error

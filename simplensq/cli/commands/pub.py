@@ -1,4 +1,4 @@
-"""Publish each BODY, or else each line of the input. Exit with 0 only if all were confirmed."""
+"""Publish each BODY, or else each line of the input. Exit 0 if all are confirmed or spooled."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from itertools import filterfalse
 
 from simplensq import PublishError
 from simplensq.cli import servers, signals
@@ -18,6 +19,7 @@ from simplensq.cli.terminal import Progress
 
 EXAMPLES = """
   simplensq pub orders '{"id": 7}' --nsqd 127.0.0.1:4150
+  simplensq pub orders '{"id": 8}' --spool /var/spool/orders.db
   tail -f app.log | simplensq pub logs
   simplensq pub images --whole --file photo.jpg
 """
@@ -38,17 +40,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="BYTES",
         help="refuse a longer line or --whole input (default: %(default)s, as nsqd does)",
     )
+    add("--spool", metavar="PATH", help="keep messages in this file while no nsqd confirms them")
+    add(
+        "--spool-limit",
+        type=count,
+        default=1 << 30,
+        metavar="BYTES",
+        help="the most that the spool may hold (default: 1 GiB)",
+    )
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     _check(args)
     confirmed = 0
-    with servers.Servers(args).client() as nsq, closing(_read(args)) as chunks:
+    nsq = servers.Servers(args).client(spool=args.spool, spool_limit=args.spool_limit)
+    with nsq, closing(_read(args)) as chunks:
         nsq.publish_many(args.topic, [])  # Checks the name without waiting for input.
         try:
             for chunk in chunks:
-                bodies = list(filter(None, chunk.bodies))
+                bodies = chunk.bodies
+                if not (args.bodies or args.whole):
+                    bodies = list(filterfalse(bytes.isspace, filter(None, bodies)))
                 with signals.postponed():
                     confirmed += nsq.publish_many(args.topic, bodies, delay=args.delay)
         except PublishError as error:

@@ -1,0 +1,59 @@
+"""The lock that lets one client at a time send a spool's messages."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+
+from simplensq import process
+from simplensq.errors import SpoolError
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set_lock(descriptor: int, is_locked: bool) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK, 1)
+else:
+
+    def _set_lock(descriptor: int, is_locked: bool) -> None:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN)
+
+
+class SendLock:
+    """A lock on an empty file beside the spool. The system releases it if its holder dies."""
+
+    def __init__(self, spool_path: str) -> None:
+        self._path = spool_path + "-lock"
+        self._file: io.FileIO | None = None
+        process.reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        """Close the child's descriptor, which would keep the lock if the parent died."""
+        if file := self._file:
+            self._file = None
+            file.close()
+
+    def acquire(self) -> bool:
+        """Take the lock if it is free, and tell whether it was."""
+        try:
+            file = io.FileIO(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600), "r+")
+            try:
+                _set_lock(file.fileno(), True)
+            except OSError as error:
+                file.close()
+                if isinstance(error, BlockingIOError | PermissionError):
+                    return False
+                raise
+        except OSError as error:
+            raise SpoolError(f"spool lock {self._path}: {error.strerror}") from error
+        self._file = file
+        return True
+
+    def release(self) -> None:
+        if file := self._file:
+            self._file = None
+            with file:
+                _set_lock(file.fileno(), False)
