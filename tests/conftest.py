@@ -46,7 +46,12 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch):
-    for name in ("NSQD_TCP_ADDRESSES", "NSQLOOKUPD_HTTP_ADDRESSES", "NSQ_AUTH_SECRET"):
+    for name in (
+        "NSQD_TCP_ADDRESSES",
+        "NSQLOOKUPD_HTTP_ADDRESSES",
+        "NSQ_AUTH_SECRET",
+        "NSQ_LOOKUPD_TOKEN",
+    ):
         monkeypatch.delenv(name, raising=False)
 
 

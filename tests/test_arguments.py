@@ -188,7 +188,7 @@ def test_the_public_names():
     assert sorted(simplensq.__all__) == [
         *("AuthError", "BacklogError", "Backoff", "Batch", "Bus", "Client", "ConnectError"),
         *("Event", "Message", "NSQError", "NodeStats", "Pipeline", "ProtocolError"),
-        *("PublishError", "RemoteError", "RequestTimeout", "ServerError", "Stats", "Subscription"),
-        *("TLSError", "__version__"),
+        *("PublishError", "RemoteError", "RequestTimeout", "ServerError", "Spool", "SpoolError"),
+        *("SpoolStatus", "Stats", "Subscription", "TLSError", "__version__"),
     ]
     assert all(hasattr(simplensq, name) for name in simplensq.__all__)

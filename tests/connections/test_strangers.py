@@ -73,7 +73,8 @@ def test_a_flood_that_expands_a_thousandfold_is_given_back_in_bounded_memory():
         sock.sendall(flood)
         while b"REQ %016x" % 99 not in commands:
             stream += sock.recv(65536)
-            identify_end = 17 + int.from_bytes(stream[13:17], "big")
+            length_at = stream.index(b"IDENTIFY\n") + 9
+            identify_end = length_at + 4 + int.from_bytes(stream[length_at : length_at + 4], "big")
             commands = zlib.decompressobj(wbits=-15).decompress(stream[identify_end:])
         requeued.set()
 

@@ -16,18 +16,23 @@ class Relay(Server):
     With `record`, all that clients send is kept in `sent`.
     """
 
-    def __init__(self, target, *, delay=0, seed=None, record=False, buffer_size=None):
+    def __init__(self, target, *, delay=0, seed=None, record=False, **listening):
         self._target = ("127.0.0.1", int(target.rpartition(":")[2]))
         self.delay = delay
         self._seed = seed
         self.sent = bytearray() if record else None
         self._flowing = threading.Event()
         self._flowing.set()
-        super().__init__(self._connect, buffer_size)
+        self._forgotten = set()
+        super().__init__(self._connect, **listening)
 
     def stall(self):
         """Stop forwarding, and leave every socket open."""
         self._flowing.clear()
+
+    def forget(self):
+        """Drop all that is sent on the present connections, as a balancer that forgot them does."""
+        self._forgotten = set(self._open)
 
     def resume(self):
         self._flowing.set()
@@ -52,6 +57,8 @@ class Relay(Server):
         with suppress(OSError):
             while data := source.recv(dice.choice([1, 3, 9, 40, 999, 65536]) if dice else 65536):
                 self._flowing.wait()
+                if source in self._forgotten:
+                    continue
                 if log is not None:
                     log += data
                 if pause := self.delay or (dice and dice.random() < 0.05 and 0.002):

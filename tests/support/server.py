@@ -6,18 +6,24 @@ from contextlib import suppress
 
 
 class Server:
-    """Calls `serve(sock)` for each connection, and closes it afterwards."""
+    """Calls `serve(sock)` for each connection, and closes it afterwards.
 
-    def __init__(self, serve, buffer_size=None):
+    `place` is a loopback host and port, or the path of a Unix socket.
+    """
+
+    def __init__(self, serve, buffer_size=None, place=("127.0.0.1", 0)):
         self._serve = serve
-        self._listener = socket.socket()
+        self._listener = socket.socket(socket.AF_UNIX if isinstance(place, str) else socket.AF_INET)
         if buffer_size:
             self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_size)
             self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer_size)
-        self._listener.bind(("127.0.0.1", 0))
+        self._listener.bind(place)
         self._listener.listen(128)
-        self.port = self._listener.getsockname()[1]
-        self.address = f"127.0.0.1:{self.port}"
+        if isinstance(place, str):
+            self.address = f"unix://{place}"
+        else:
+            self.port = self._listener.getsockname()[1]
+            self.address = f"{place[0]}:{self.port}"
         self.accepted = 0
         self.closing = threading.Event()
         self._open = {}
@@ -40,7 +46,8 @@ class Server:
         if self.closing.is_set():
             return
         self.closing.set()
-        socket.create_connection(("127.0.0.1", self.port)).close()
+        with socket.socket(self._listener.family) as waker:
+            waker.connect(self._listener.getsockname())
         self._acceptor.join()
         self._listener.close()
         threads = list(self._open.values())
@@ -60,6 +67,7 @@ class Server:
 
     def _run(self, sock):
         with sock, suppress(OSError, EOFError):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sock.family == socket.AF_INET:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._serve(sock)
         del self._open[sock]

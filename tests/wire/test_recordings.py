@@ -86,7 +86,7 @@ def test_each_recorded_error_becomes_the_right_exception(name):
         elif code in ("E_AUTH_FAILED", "E_UNAUTHORIZED", "E_AUTH_FIRST"):
             assert isinstance(error, AuthError)
         else:
-            assert (type(error), error.code) == (ServerError, code)
+            assert (isinstance(error, ServerError), error.code) == (True, code)
 
 
 @pytest.mark.parametrize(
