@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from simplensq import checks, process
 from simplensq.backoff import Backoff
+from simplensq.clock import monotonic
 from simplensq.consumer.acks import Ack, Action, Held, check_id
 from simplensq.consumer.ioloop import IOLoop
 from simplensq.errors import NSQError

@@ -6,10 +6,10 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 from typing import Literal, NamedTuple
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.errors import NSQError
 from simplensq.logs import log
 

@@ -13,9 +13,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache
-from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
+
+from simplensq.clock import monotonic
 
 if TYPE_CHECKING:
     from logging import Logger

@@ -20,11 +20,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import Empty, SimpleQueue
-from time import monotonic
 from types import BuiltinFunctionType, ModuleType
 from typing import TypeVar
 
 from simplensq import logs, process
+from simplensq.clock import monotonic
 
 _T = TypeVar("_T")
 _NAP = 0.25  # A signal that lands just before a wait, or on another thread, is seen after this.

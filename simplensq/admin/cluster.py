@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import monotonic
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ from simplensq import checks, threads
 from simplensq.admin.answers import HTTPSRequired
 from simplensq.admin.records import ClusterStats, NodeStatus, add_up
 from simplensq.admin.servers import LookupdAdmin, NsqdAdmin
+from simplensq.clock import monotonic
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address

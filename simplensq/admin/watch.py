@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from simplensq.admin.cluster import ClusterAdmin
 from simplensq.admin.records import NodeStatus, TopicStats
+from simplensq.clock import monotonic
 from simplensq.errors import BacklogError, NSQError
 from simplensq.logs import log
 from simplensq.net import addresses, resolver, sockets
@@ -118,7 +119,7 @@ class Watch:
 
     def _accepts_connections(self, node: NodeStatus) -> bool:
         try:
-            deadline = time.monotonic() + self._admin.timeout
+            deadline = monotonic() + self._admin.timeout
             routes = resolver.find_routes(addresses.nsqd(node.tcp_address), deadline)
             sockets.connect(routes, deadline).close()
         except (OSError, ValueError):

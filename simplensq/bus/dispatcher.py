@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 
 from simplensq import process, threads
 from simplensq.bus.registration import Registration
+from simplensq.clock import monotonic
 
 
 class Dispatcher:
@@ -86,7 +87,7 @@ class Dispatcher:
         their own waits were over, and they would deadlock on any lock that it holds.
         """
         with suppress(Empty):
-            while not until() and time.monotonic() < deadline:
+            while not until() and monotonic() < deadline:
                 registration = threads.wait_for(self._ready, deadline)
                 if registration and not registration.is_listener:
                     self._postponed.append(registration)

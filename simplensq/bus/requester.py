@@ -16,6 +16,7 @@ from simplensq import process, threads
 from simplensq.bus import envelope
 from simplensq.bus.dispatcher import Dispatcher
 from simplensq.client import Client
+from simplensq.clock import monotonic
 from simplensq.consumer.subscription import Subscription
 from simplensq.errors import NSQError, RequestTimeout
 from simplensq.logs import RateLimitedLog
@@ -52,7 +53,7 @@ class Requester:
 
     def request(self, subject: str, value: object, timeout: float) -> Any:
         process.check_fork()
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         request = envelope.Request(
             str(next(self._serial)), self._topic, time.time() + timeout, value
         )

@@ -11,13 +11,13 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
-from time import monotonic
 
 from simplensq import Batch, Client, Subscription
 from simplensq.cli import formats, signals
 from simplensq.cli.arguments import count, seconds
 from simplensq.cli.sink import Sink
 from simplensq.cli.terminal import Progress
+from simplensq.clock import monotonic
 
 WAYS_OUT = "create a durable channel first, or give --force"
 """What to do when watching a topic is refused."""

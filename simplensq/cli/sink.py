@@ -7,9 +7,9 @@ import select
 import stat
 import sys
 from contextlib import suppress
-from time import monotonic
 
 from simplensq.cli.failures import Exit, Failure
+from simplensq.clock import monotonic
 
 
 class Sink:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
-from time import monotonic
 from typing import TYPE_CHECKING, NoReturn, TextIO
+
+from simplensq.clock import monotonic
 
 if TYPE_CHECKING:
     from tqdm import tqdm

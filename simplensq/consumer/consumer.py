@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import NamedTuple, cast
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.consumer.acks import Acks, Held
 from simplensq.consumer.buffer import Buffer, Signal
 from simplensq.consumer.connection import Connection, Target

@@ -6,10 +6,10 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from time import monotonic
 from typing import Literal, NamedTuple
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.consumer.connection import Target
 from simplensq.consumer.ioloop import IOLoop
 from simplensq.consumer.options import Options

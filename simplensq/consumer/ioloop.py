@@ -11,10 +11,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import TypeVar
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 
 _T = TypeVar("_T")
 

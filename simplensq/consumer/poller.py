@@ -6,11 +6,11 @@ import itertools
 import math
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from simplensq import process, threads
 from simplensq.backoff import jittered
+from simplensq.clock import monotonic
 from simplensq.consumer.ioloop import Handler, IOLoop
 from simplensq.consumer.options import Options
 from simplensq.errors import NSQError

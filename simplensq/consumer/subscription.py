@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import get_ident
-from time import monotonic
 from typing import cast
 
 from simplensq import checks, process, threads
+from simplensq.clock import monotonic
 from simplensq.consumer import workers as worker_loops
 from simplensq.consumer.buffer import Reader, Signal, Wait
 from simplensq.consumer.consumer import Consumer, Phase, Stats

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import socket
-from time import monotonic
 from typing import TypeVar, cast
 
 from simplensq import process
+from simplensq.clock import monotonic
 from simplensq.net import sockets
 from simplensq.net.addresses import Address
 from simplensq.wire.handshake import Conversation, Terms

@@ -15,13 +15,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from queue import Empty
-from time import monotonic
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
 import urllib3
 
 from simplensq import threads
+from simplensq.clock import monotonic
 from simplensq.errors import ConnectError, NSQError, ProtocolError, TLSError
 from simplensq.net import addresses, sockets
 from simplensq.version import __version__

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from simplensq import threads
+from simplensq.clock import monotonic
 from simplensq.errors import ConnectError, NSQError, ServerError
 from simplensq.net import addresses
 from simplensq.net.addresses import Address

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from queue import Empty
-from time import monotonic
 
 from simplensq import threads
+from simplensq.clock import monotonic
 from simplensq.net import addresses
 from simplensq.net.addresses import Address
 from simplensq.net.sockets import Route

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
+from simplensq.clock import monotonic
 from simplensq.net import addresses
 
 Route = tuple[int, Any]

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from simplensq.clock import monotonic
 from simplensq.errors import NSQError, PublishError, ServerError, SpoolError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, is_outage

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from time import monotonic
-
+from simplensq.clock import monotonic
 from simplensq.errors import ProtocolError
 from simplensq.net import connection as net
 from simplensq.net import sockets

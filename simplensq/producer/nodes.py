@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from simplensq import threads
 from simplensq.backoff import jittered
+from simplensq.clock import monotonic
 from simplensq.errors import NSQError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer

@@ -10,10 +10,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import NamedTuple
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.errors import PublishError
 from simplensq.logs import log
 from simplensq.producer.arguments import Body, check_body, check_delay, check_topic

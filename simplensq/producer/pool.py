@@ -7,10 +7,10 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from time import monotonic
 
 from simplensq import process
 from simplensq.backoff import chance
+from simplensq.clock import monotonic
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, Dialer, NoReply, combine, is_outage

@@ -14,9 +14,9 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from time import monotonic
 
 from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.errors import AuthError, NSQError, ServerError, SpoolError
 from simplensq.events import Events
 from simplensq.logs import RateLimitedLog, log
