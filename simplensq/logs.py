@@ -25,6 +25,10 @@ _BURST = 10  # Records of one kind that may come at once.
 _INTERVAL = 10.0  # Seconds between records of one kind after that.
 
 
+on_load: list[Callable[[], object]] = []
+"""These are called before the first record, so the command line need not import logging early."""
+
+
 def call_for_handler(function: Callable[..., object], *args: object) -> None:
     """Mark the stack of a thread that works for a log handler."""
     function(*args)
@@ -46,7 +50,10 @@ def is_in_handler() -> bool:
 def _logger() -> Logger:
     from simplensq import threads  # That module imports this one.
 
-    return cast("Logger", threads.import_module("logging").getLogger("simplensq"))
+    logger: Logger = threads.import_module("logging").getLogger("simplensq")
+    while on_load:
+        on_load.pop()()
+    return logger
 
 
 @cache

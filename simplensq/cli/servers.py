@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from simplensq import Client
+from simplensq import Client, logs
 from simplensq.cli import terminal
 from simplensq.cli.arguments import seconds
 from simplensq.cli.failures import Exit, Failure
@@ -70,6 +71,8 @@ class Servers:
         self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
         if args.verbose:
             terminal.show_log("INFO")
+        else:
+            logs.on_load.append(partial(terminal.show_log, "WARNING"))
 
     def client(self, **options: Any) -> Client:
         options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}

@@ -204,7 +204,9 @@ class SpoolFile:
                 [(reason, *row) for reason, row in refused],
             )
             is_drained = database.execute("SELECT waiting FROM totals").fetchone() == (0,)
-            database.executescript("COMMIT;" + "PRAGMA incremental_vacuum;" * is_drained)
+            database.execute("COMMIT")
+            if is_drained:
+                database.executescript("PRAGMA incremental_vacuum")
 
     def restore_refused(self) -> None:
         """Make the messages that were set aside wait again."""
