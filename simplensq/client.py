@@ -114,8 +114,9 @@ class Client:
         spool_limit: int = 1 << 30,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name != "self"}
-        if options.pop("on_event") is not None:
+        options = dict(locals())
+        del options["self"], options["on_event"]
+        if on_event is not None:
             checks.function("on_event", on_event)
         self.__setstate__((Settings(**options), on_event))
 

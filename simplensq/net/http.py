@@ -74,7 +74,7 @@ class Endpoint:
         if ip is not None and ip != self._name:
             default_port = ":443" if parts.scheme == "https" else ":80"
             self._headers["Host"] = parts.netloc.rpartition("@")[2].removesuffix(default_port)
-            place = addresses.Address(ip, parts.port or 0)
+            place = addresses.make(ip, parts.port or 0)
             self.url = parts._replace(netloc=str(place)).geturl()
         self._timeout = timeout
         self._tls = tls or (ssl.create_default_context() if parts.scheme == "https" else None)

@@ -25,9 +25,13 @@ class _Seen(NamedTuple):
 
 
 class Retirements:
-    """A topic is retired from a node from its tombstone or deletion until the node has it again."""
+    """A topic is retired from a node from its tombstone or deletion until the node has it again.
 
-    def __init__(self) -> None:
+    :param forgets_deleted: Start afresh with a topic that has been deleted from every node.
+    """
+
+    def __init__(self, forgets_deleted: bool = False) -> None:
+        self._forgets_deleted = forgets_deleted
         self._seen: dict[str, dict[Address, _Seen]] = {}
 
     def update(
@@ -43,5 +47,10 @@ class Retirements:
             live = set(producer.topics)
             gone = dict.fromkeys(chain(retired, had, producer.tombstoned))
             seen[address] = _Seen(producer, [t for t in gone if t not in live][-_MOST_TOPICS:])
+        if self._forgets_deleted and seen:
+            deleted = set.intersection(*(set(each.retired) for each in seen.values()))
+            deleted.difference_update(*(each.producer.tombstoned for each in seen.values()))
+            for each in seen.values():
+                each.retired[:] = [topic for topic in each.retired if topic not in deleted]
         self._seen[lookupd] = seen
         return {(address, topic) for address, each in seen.items() for topic in each.retired}

@@ -251,6 +251,7 @@ class Batcher:
 
 def _cut(bodies: Sequence[bytes], limit: int) -> Sequence[bytes]:
     """Return the first bodies, at least one, that fit in about ``limit`` bytes."""
+    bodies = bodies[: max(1, (limit - 4) // (len(bodies[0]) + 4))]  # Often the only cut needed.
     while len(bodies) > 1 and (size := commands.mpub_size(bodies)) > limit:
         bodies = bodies[: max(1, len(bodies) * limit // size)]
     return bodies

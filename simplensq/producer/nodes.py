@@ -74,7 +74,7 @@ class Nodes:
         self._lock = threading.RLock()
         self._resolver = dialer.resolver
         self._discovery: Lookups[_Listing] | None = None
-        self._retirements = Retirements()
+        self._retirements = Retirements(forgets_deleted=True)
         self._tombstoned: set[tuple[Address, str]] = set()
         self.retired: dict[str, set[Address]] = {}
         """The nodes that each topic has been taken away from, by a tombstone or a deletion."""
@@ -98,7 +98,7 @@ class Nodes:
         A topic that was deleted everywhere is created again by the next publish, as usual.
         """
         allowed, retired = self.allowed(topic), self.retired.get(topic, ())
-        preferred = [node for node in allowed if node.address not in retired] or allowed
+        preferred = {node for node in allowed if node.address not in retired} or set(allowed)
         return [node for node in nodes if node in preferred]
 
     def resolve(self, node: Node, deadline: float) -> bool:

@@ -17,11 +17,11 @@ from functools import partial
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
-from simplensq.errors import AuthError, NSQError, ServerError, SpoolError
+from simplensq.errors import AuthError, NSQError, PublishError, ServerError, SpoolError
 from simplensq.events import Events
 from simplensq.logs import RateLimitedLog, log
 from simplensq.net.dialer import is_outage
-from simplensq.producer.batcher import Batcher, Failure, unconfirmed_error
+from simplensq.producer.batcher import Batcher, Failure
 from simplensq.producer.pool import Call, Pool
 from simplensq.producer.send_lock import SendLock
 from simplensq.producer.spool_file import Row, SpoolFile, SpoolStatus
@@ -89,9 +89,10 @@ class Spool:
         try:
             threads.call_with_deadline("spool", send)  # Ctrl-C must not strike in mid-step.
         except NSQError as error:
-            failure = unconfirmed_error(error, self._sent - before, [])
-            failure.args = (f"{error} ({failure.confirmed} sent; the rest stay in the spool)",)
-            raise failure from error
+            sent = self._sent - before
+            raise PublishError(
+                f"{error} ({sent} sent; the rest stay in the spool)", sent
+            ) from error
         return self._sent - before
 
     def close(self) -> None:

@@ -150,6 +150,25 @@ def test_a_retired_topic_is_not_published_to_or_created_again(make_cluster, topi
         eventually(lambda: cluster.client(timeout=0.2).publish(topic, b"x"))
 
 
+def test_a_topic_that_was_deleted_everywhere_is_spread_again(make_cluster, topic):
+    cluster = make_cluster(nsqds=2)
+    topic_on_every_node(cluster, topic)
+    nsq = cluster.client(lookupd_poll_interval=0.02)
+
+    def keep_polling():
+        for _ in range(20):
+            nsq.publish(f"{topic}.other", b"x")
+            time.sleep(0.01)
+
+    keep_polling()
+    nsq.admin.delete_topic(topic)
+    keep_polling()
+    nsq.publish(topic, b"x")
+    keep_polling()
+    nsq.publish_many(topic, numbered(10))
+    assert sorted(stored(node, topic) for node in cluster.nsqds) == [5, 6]
+
+
 def test_a_bus_does_not_create_a_retired_topic_again(make_cluster, topic):
     cluster = make_cluster(nsqds=2)
     topic_on_every_node(cluster, topic)
