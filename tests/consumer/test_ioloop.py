@@ -133,7 +133,7 @@ def test_a_lack_of_threads_is_raised_and_the_client_works_afterwards(make_cluste
         print(b"b" in [message.body for message in nsq.subscribe(topic, "c", idle_timeout=0)])
     """
     process = python(source, make_cluster().nsqds[0].tcp_address, topic, room)
-    assert output_of(process, timeout=20).split() == ["True", "1" if room else "True", "True"]
+    assert output_of(process, timeout=20).split() == ["True", "1", "True"]
 
 
 def test_workers_run_again_after_an_outage(make_cluster, topic):
