@@ -19,7 +19,7 @@ from simplensq.events import LASTING_OUTAGE
 from simplensq.logs import log
 from simplensq.net import connection as net
 from simplensq.net.addresses import Address
-from simplensq.net.dialer import Dialer, combine, is_outage
+from simplensq.net.dialer import NEW_TOPIC_ADVICE, Dialer, combine, is_outage
 
 State = Literal["connecting", "connected", "waiting", "given up", "closed"]
 
@@ -415,7 +415,10 @@ class Discovery:
         errors = [node.error for node in self.nodes.values() if node.error]
         silent = [f"nsqd {target.address}" for target in self.nodes]
         places = ", ".join(silent[:3]) or f"lookupd {self._settings.describe_lookupds()}"
-        fallback = ConnectError(f"{places}: no answer in time; frozen, or behind a firewall?")
+        advice = f" Otherwise, {NEW_TOPIC_ADVICE}" if silent else ""
+        fallback = ConnectError(
+            f"{places}: no answer in time; frozen, or behind a firewall?{advice}"
+        )
         return combine(errors or self._lookups.errors() or [fallback])
 
     def _find_failure(self) -> NSQError | None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 FAILURES = (OSError, EOFError, NSQError)
 """What using a connection can raise. :meth:`Dialer.diagnose` makes sense of each."""
 
+NEW_TOPIC_ADVICE = "if the topic is new, check every nsqlookupd: nsqd waits 5 s for one that hangs"
+
 # The largest buffer and the quickest flush that nsqd allows unless told otherwise.
 _OUTPUT_BUFFER = {"output_buffer_size": 65_536, "output_buffer_timeout": 25}
 _NSQD_HEARTBEAT_INTERVAL = 30
@@ -194,10 +196,7 @@ class Dialer:
         if isinstance(error, ConnectionRefusedError | FileNotFoundError):
             return "connection refused; is nsqd running?" + f" If so, {advertised}" * discovered
         if isinstance(error, NoReply):
-            return (
-                "no answer in time, although it accepted the connection; if the topic is new, "
-                "check every nsqlookupd, as nsqd waits 5 s for one that hangs"
-            )
+            return f"no answer in time, although it accepted the connection; {NEW_TOPIC_ADVICE}"
         if isinstance(error, TimeoutError):
             return "no answer in time; it may be frozen, overloaded or behind a firewall"
         if isinstance(error, EOFError):

@@ -220,7 +220,10 @@ class SpoolFile:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        threads.import_module("sqlite3")
+        try:
+            threads.import_module("sqlite3")
+        except ImportError as error:
+            raise self._error(f"this Python has no sqlite3 module ({error})") from error
         import sqlite3
 
         with _access.lock, self._explained():
@@ -228,7 +231,7 @@ class SpoolFile:
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
                 os.chmod(self.path, 0o600)
             try:
-                database = sqlite3.connect(self.path, _BUSY_TIMEOUT, isolation_level=None)
+                database = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None)
                 with closing(database):
                     database.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = 0")
                     if database.execute("PRAGMA schema_version").fetchall() == [(0,)]:

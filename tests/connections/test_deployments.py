@@ -10,7 +10,7 @@ import time
 import pytest
 import trustme
 
-from simplensq import Bus, Client, PublishError, TLSError
+from simplensq import Bus, Client, ConnectError, PublishError, TLSError
 from simplensq.admin import LookupdAdmin
 from simplensq.wire.tls import explain_certificate
 from tests.support import direct, drain, eventually, numbered, stored
@@ -235,9 +235,11 @@ def test_a_503_is_retried_and_the_token_goes_only_to_lookupd():
 
 
 def test_a_new_topic_that_hangs_points_to_lookupd():
-    with FakeNsqd(PUB=b"") as nsqd, Client(nsqd.address, timeout=0.3) as nsq:
+    with FakeNsqd(PUB=b"", SUB=b"") as nsqd, Client(nsqd.address, timeout=0.3) as nsq:
         with pytest.raises(PublishError, match="check every nsqlookupd"):
             nsq.publish("t", b"x")
+        with pytest.raises(ConnectError, match="check every nsqlookupd"):
+            nsq.subscribe("t", "c")
 
 
 def test_an_https_lookupd_with_its_own_ca():
