@@ -88,7 +88,7 @@ class Servers:
             **options,
         )
 
-    def admin(self) -> ClusterAdmin:
+    def admin(self, timeout: float | None = None) -> ClusterAdmin:
         from simplensq.admin import ClusterAdmin
 
         return ClusterAdmin(
@@ -96,7 +96,7 @@ class Servers:
             lookupd=self.lookupd,
             nsqd_http=self.nsqd_http,
             address_map=self.address_map,
-            timeout=self.timeout,
+            timeout=timeout or self.timeout,
             tls=self.tls,
             lookupd_tls=self._lookupd_tls,
             lookupd_token=os.environ.get("NSQ_LOOKUPD_TOKEN", "").strip() or None,

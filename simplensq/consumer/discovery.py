@@ -278,6 +278,8 @@ class Discovery:
             return [str(self._why_unreachable())]
         listings = self._lookups.answers(self._began_at)
         reasons = [str(node.error) for node in self.nodes.values() if node.error]
+        if not listings:  # Nodes may have gained the topic since lookupd last answered.
+            reasons += map(str, self._lookups.errors())
         reasons += (
             f"{count} nodes advertise the address {target.address}; see nsqd's --broadcast-address"
             for target, count in self._listed(self._began_at).items()

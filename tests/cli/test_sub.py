@@ -107,6 +107,18 @@ def test_a_mistyped_topic_is_mentioned(run, make_cluster, topic):
     assert f"no nsqd has had the topic {topic}" in output.complaint
 
 
+def test_a_mistyped_topic_is_mentioned_without_lookupd_and_a_drained_one_is_not(
+    run, cluster, topic
+):
+    node = cluster.nsqds[0]
+    command = "sub", topic, "c", "--idle-timeout=0.1", "--nsqd", node.tcp_address
+    command += "--nsqd-http", node.http_address
+    assert f"no nsqd has had a message for {topic}" in run(*command).complaint
+    direct(cluster).publish(topic, b"one")
+    assert run(*command).out == b"one\n"
+    assert not run(*command).err
+
+
 def test_an_ephemeral_channel_does_not_destroy_a_backlog_unless_forced(run, cluster, topic):
     cluster.client().publish_many(topic, numbered(10))
     arguments = "sub", topic, "c#ephemeral", "-n10", *both(cluster)

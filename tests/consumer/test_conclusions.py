@@ -88,6 +88,22 @@ def test_a_node_that_cannot_be_addressed_is_not_taken_for_empty(make_cluster, to
             drain(cluster.client(lookupd=lookupd.address), topic)
 
 
+def test_a_drain_needs_one_lookupd_to_say_which_nodes_there_are(make_cluster, topic):
+    cluster = make_cluster(lookupds=2)
+    nsq = cluster.client()
+    nsq.publish(topic, b"one")
+    with nsq.subscribe(topic, "c", idle_timeout=0.1) as messages:
+        next(messages).finish()
+        cluster.lookupds[0].stop()
+        assert list(messages) == []
+    nsq.publish(topic, b"two")
+    with nsq.subscribe(topic, "c", idle_timeout=0.1) as messages:
+        next(messages).finish()
+        cluster.lookupds[1].stop()
+        with pytest.raises(ConnectError, match="may not be empty: .*lookupd"):
+            next(messages)
+
+
 def test_an_idle_end_warns_of_an_unknown_topic_and_of_retries_and_of_nothing_else(
     make_cluster, topic, caplog
 ):

@@ -10,12 +10,15 @@ from simplensq.cli import printer, servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.signals import Interrupted
+from simplensq.logs import log
 from simplensq.wire.names import EPHEMERAL
 
 EXAMPLES = """
   simplensq sub orders billing -n 100
   simplensq sub orders archive --json --idle-timeout 5 >> orders.jsonl
 """
+
+_CHECK_TIMEOUT = 0.5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,3 +47,13 @@ def run(args: argparse.Namespace) -> None:
             if failure.code == Exit.PIPE_CLOSED:  # Other commands lose nothing by it, and are mute.
                 failure = Failure(failure.code, "the reader closed the pipe")
             raise failure.adding(f"{output.written} written and finished") from None
+        if not (output.written or given.lookupd):
+            output.leave()
+            _warn_if_never_used(given, args.topic)
+
+
+def _warn_if_never_used(given: servers.Servers, topic: str) -> None:
+    """Subscribing creates the topic, so without lookupd only its counts can show a wrong name."""
+    stats = given.admin(timeout=min(given.timeout, _CHECK_TIMEOUT)).stats(topic)
+    if not (stats.errors or any(each.message_count or each.depth for each in stats.topics)):
+        log.warning("no nsqd has had a message for %s since it started. Check the name", topic)
