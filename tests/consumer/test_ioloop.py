@@ -173,7 +173,7 @@ def test_a_subscription_may_be_closed_from_the_io_thread():
         with Client(server.address) as nsq:
             messages = nsq.subscribe("t", "c")
             loop = messages.poll(messages.close)
-            assert next(loop) is None
+            next(loop, None)  # The close may come before this returns.
             eventually(lambda: b"CLS" in server.commands)
         assert b"REQ %016x 0" % 1 in server.commands
 
