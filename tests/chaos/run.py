@@ -36,7 +36,7 @@ def run(*, seed, messages, backend, calm=False, sabotage=None):
                 wait_until(lambda: stage.count_confirmed() >= goal, "too few confirmed", time_limit)
                 # A leak shows only if the watched consumer works, and one slow job can hold it up.
                 watched = stage.veterans[-1]
-                share = sum(watched.counts()) + 100
+                share = sum(watched.counts()) + 500
                 wait_until(lambda: sum(watched.counts()) >= share, f"{watched.name} did not work")
             else:
                 _inject(stage, outcome, goal, began + time_limit)

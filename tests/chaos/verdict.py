@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import median
+from sysconfig import get_config_var
 
 from tests.chaos.crew import Vitals, add_up
 from tests.chaos.worker import TIMERS
@@ -10,8 +11,11 @@ from tests.chaos.worker import TIMERS
 DEADLINE = TIMERS["timeout"]
 LATENESS = 1.0
 """Seconds that a call may overrun, for the time that a busy machine keeps it off the CPU."""
-GROWTH = Vitals(descriptors=3, threads=3, mebibytes=10)
-"""What still counts as flat: a spare connection or a dial for each node, and allocator slack."""
+GROWTH = Vitals(descriptors=3, threads=3, mebibytes=20 if get_config_var("Py_GIL_DISABLED") else 10)
+"""What still counts as flat: a spare connection or a dial for each node, and allocator slack.
+
+A free-threaded Python has more slack, because each thread allocates from a heap of its own.
+"""
 
 
 @dataclass
