@@ -164,9 +164,9 @@ class Delivery:
         buffer.fresh_until = now + self._msg_timeout / 3
         self.due = self.allocator.due
         status = Status.BUSY
+        served: list[Wait] = []
         if buffer.messages and buffer.is_open:
-            for wait in (self._waits or buffer.waits())[: len(buffer.messages)]:
-                wait.end(Signal.MESSAGES)
+            served = (self._waits or buffer.waits())[: len(buffer.messages)]
         elif buffer.is_stopped:
             self.end_waits(Signal.END)
         elif self._waits:
@@ -183,6 +183,8 @@ class Delivery:
             self.due = buffer.return_at
         if self._sweep_at < self.due and table:
             self.due = self._sweep_at
+        for wait in served:  # Any earlier, and the loop would ask for a turn that it does not need.
+            wait.end(Signal.MESSAGES)
         return status
 
     def end_waits(self, outcome: Signal | Exception) -> None:
@@ -212,7 +214,8 @@ class Delivery:
         if self._is_ephemeral:
             slots = self._prefetch.ephemeral_slots(self.allocator.has_been_idle)
             self._least_slots = max(slots, 1)
-            depth, is_quick = max(depth, slots * connections), is_quick or slots > 0
+            # One more, so that a single buffered message does not leave a connection short.
+            depth, is_quick = max(depth, slots * connections + (slots > 1)), is_quick or slots > 0
         wanted = max(depth, self._wanted_now) - len(self._buffer.messages)
         return max(wanted, connections) if is_quick and wanted > 0 else wanted, is_quick
 
