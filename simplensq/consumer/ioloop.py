@@ -179,8 +179,10 @@ class IOLoop:
     def _serve(self) -> None:
         self.read_buffer = memoryview(bytearray(_READ_SIZE))
         selector = self._selector = selectors.DefaultSelector()
-        waker = self._waker = _Waker()
-        selector.register(waker.receiver, selectors.EVENT_READ)
+        # The waker is no local, as the traceback of any stored error keeps this frame alive.
+        self._waker = _Waker()
+        receiver = self._waker.receiver
+        selector.register(receiver, selectors.EVENT_READ)
         woken, timers = self._woken, self._timers
         now = done_at = monotonic()
         while self._subscriptions:
@@ -188,7 +190,7 @@ class IOLoop:
             turns: dict[Handler, list[object]] = {}
             for key, _ in selector.select(timeout):
                 if key.data is None:
-                    waker.receiver.recv(4096)
+                    receiver.recv(4096)
                 else:
                     handler, data = key.data
                     turns.setdefault(handler, []).append(data)

@@ -6,11 +6,13 @@ from statistics import median
 from sysconfig import get_config_var
 
 from tests.chaos.crew import Vitals, add_up
-from tests.chaos.worker import TIMERS
+from tests.chaos.worker import TIMERS, WITH_SPOOL
 
 DEADLINE = TIMERS["timeout"]
 LATENESS = 1.0
 """Seconds that a call may overrun, for the time that a busy machine keeps it off the CPU."""
+DISK_TIME = 3.0
+"""Seconds that a call may then take to create the spool and to sync it, on a busy disk."""
 GROWTH = Vitals(descriptors=3, threads=3, mebibytes=20 if get_config_var("Py_GIL_DISABLED") else 10)
 """What still counts as flat: a spare connection or a dial for each node, and allocator slack.
 
@@ -60,7 +62,7 @@ class Outcome:
         elif self.lost:
             yield f"{len(self.lost):,} confirmed messages were never handled: {self.lost[:5]}..."
         for call, seconds in self.slowest.items():
-            if seconds > DEADLINE + LATENESS:
+            if seconds > DEADLINE + LATENESS + DISK_TIME * call.endswith(WITH_SPOOL):
                 yield f"{call} overran its deadline of {DEADLINE} s: {seconds:.2f} s"
         for name, after in self.vitals_after.items():
             for kind, old, new, most in zip(
@@ -88,9 +90,9 @@ class Outcome:
                 for side, times in zip(("publishing", "consuming"), sides, strict=False)
             )
             yield f"{name.replace('_', ' '):24}{count:5}{recovery}"
-        yield f"\n{'call':23}raised   slowest, against a deadline of {DEADLINE} s"
+        yield f"\n{'call':27}raised   slowest, against a deadline of {DEADLINE} s"
         for call, seconds in sorted(self.slowest.items()):
-            yield f"{call:24}{self.raised[call]:5}   {seconds:.2f}"
+            yield f"{call:28}{self.raised[call]:5}   {seconds:.2f}"
         yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Vitals._fields)
         for name, after in self.vitals_after.items():
             pairs = zip(self.vitals_before[name], after, strict=True)

@@ -15,6 +15,7 @@ from tests.chaos.sabotage import SABOTAGES
 
 TOPIC, CHANNEL = "chaos", "tally"
 TIMERS = {"timeout": 2, "heartbeat_interval": 1, "msg_timeout": 2, "lookupd_poll_interval": 1}
+WITH_SPOOL = ", with a spool"
 SLOW_JOBS = [(49_999, 2.5), (4_999, 0.2), (101, 0.001)]  # One in so many takes so many seconds.
 FAILS_ONCE = 503
 
@@ -53,7 +54,7 @@ def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):
         lot = bodies[:1] if call == "publish" else bodies
         unconfirmed = []
         try:
-            with stopwatch.time(call):
+            with stopwatch.time(call + (WITH_SPOOL if nsq.spool is not None else "")):
                 CALLS[call](nsq, lot)
         except simplensq.PublishError as error:
             if nsq.spool is not None:

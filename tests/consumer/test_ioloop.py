@@ -1,5 +1,6 @@
 """One I/O thread and one poller for all of a client's subscriptions, and faults in them."""
 
+import os
 import threading
 import time
 
@@ -176,6 +177,27 @@ def test_a_subscription_may_be_closed_from_the_io_thread():
             next(loop, None)  # The close may come before this returns.
             eventually(lambda: b"CLS" in server.commands)
         assert b"REQ %016x 0" % 1 in server.commands
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+def test_a_logged_error_keeps_no_descriptor_of_the_loop_open(make_cluster, topic):
+    source = """
+        import logging, logging.handlers, os, sys, time, simplensq
+        logging.root.addHandler(handler := logging.handlers.BufferingHandler(100))
+        before = len(os.listdir("/proc/self/fd"))
+        with simplensq.Client(sys.argv[1]) as nsq:
+            next(loop := nsq.subscribe(sys.argv[2], "c").poll(lambda: 1 / 0))
+            while not handler.buffer:
+                nsq.publish(sys.argv[2], b"x")
+                time.sleep(0.01)
+                next(loop)
+        for _ in range(500):
+            if not (extra := len(os.listdir("/proc/self/fd")) - before):
+                break
+            time.sleep(0.01)
+        print(extra)
+    """
+    assert int(output_of(python(source, make_cluster().nsqds[0].tcp_address, topic))) == 0
 
 
 def test_a_connection_is_not_replaced_without_cause(make_cluster, topic):
