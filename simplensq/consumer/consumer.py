@@ -366,15 +366,17 @@ class Consumer(Handler):
     def _lose(self, connection: Connection, cause: Exception, now: float) -> None:
         dialer, window, address = self.shared.dialer, connection.window, connection.target.address
         error = dialer.diagnose(address, cause)
+        # A window is marked as idle only during a turn, and there may have been none since.
+        is_long_idle = window.slots > 0 and now > window.opened_at + _SEEN_EMPTY
+        is_idle = window.is_idle or is_long_idle
         # On a connection that went silent, a message may have been on its way.
-        is_expecting = window.promised and (not window.is_idle or isinstance(cause, TimeoutError))
+        is_expecting = window.promised and (not is_idle or isinstance(cause, TimeoutError))
         was_busy = window.in_flight or is_expecting
         if was_busy:
             self._ending.lost(connection, now)
         if self._is_current(connection):
-            was_empty = window.is_idle and now > window.opened_at + _SEEN_EMPTY and not was_busy
             del self._current[connection.target]
-            self._discovery.lost(connection.target, error, now, was_empty)
+            self._discovery.lost(connection.target, error, now, is_long_idle and not was_busy)
         elif connection not in self._replaced and connection.close_confirmed:
             dialer.events.emit("closed", address)
         elif connection not in self._replaced:

@@ -77,10 +77,10 @@ class Worker:
         return self._errors.read_text()
 
 
-def resting_vitals(workers):
+def resting_vitals(workers, seconds=0.3):
     """The least of several samples, as lookups and dials come and go."""
     samples = {worker.name: [] for worker in workers}
-    for _ in range(10):
+    for _ in range(round(seconds / 0.03)):
         for worker in workers:
             samples[worker.name].append(worker.vitals())
         time.sleep(0.03)

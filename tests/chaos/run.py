@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from tests.chaos import faults
 from tests.chaos.crew import resting_vitals
 from tests.chaos.stage import Stage, wait_until
-from tests.chaos.verdict import Outcome
+from tests.chaos.verdict import DEADLINE, Outcome
 
 _FAULT_SECONDS = (0.2, 2.6)  # From less than any timer to more than all of them.
 
@@ -40,7 +40,8 @@ def run(*, seed, messages, backend, calm=False, sabotage=None):
                 wait_until(lambda: sum(watched.counts()) >= share, f"{watched.name} did not work")
             else:
                 _inject(stage, outcome, goal, began + time_limit)
-            outcome.vitals_after = resting_vitals(stage.veterans)
+            # Requests and dials that a fault has left hanging must have time to end.
+            outcome.vitals_after = resting_vitals(stage.veterans, 0.3 if calm else 2 * DEADLINE)
             _dismiss(stage.publishers)
             wait_until(stage.is_drained, "nsqd still held messages")
             _dismiss(stage.consumers)

@@ -56,7 +56,9 @@ class World:
         while self._events and self._events[0][0] <= end:
             self.now, _, action = heapq.heappop(self._events)
             action()
-            if until():
+            # Commands that reach two nodes at one moment have no order.
+            is_moment_over = not self._events or self._events[0][0] > self.now
+            if is_moment_over and until():
                 return True
         self.now = end
         return False

@@ -286,3 +286,15 @@ def test_depth_is_a_tenth_of_a_second_of_work():
     assert [steady_depth(each) for each in (0.5, 0.11, 0.045)] == [0, 0, 2]
     assert 95 <= steady_depth(0.001) <= 100
     assert steady_depth(1e-6) == 2500
+
+
+def test_a_quiet_connection_that_is_cut_does_not_hold_up_a_drain(make_world):
+    world = make_world(nodes=2)
+    process = Process(world, idle_timeout=3)
+    world.run(-world.now % (HEARTBEAT / 8) + 0.1)  # This is just after a check of the connections.
+    world.publish(1)
+    assert world.run(1, world.is_all_done)
+    process.consumer.wake()  # The FIN goes out at once, and no further turn is due for a while.
+    world.run(1.5)
+    world.nodes[0].clients[0].hang_up()
+    assert world.run(10, lambda: process.outcomes)
