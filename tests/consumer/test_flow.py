@@ -292,6 +292,7 @@ def test_a_quiet_connection_that_is_cut_does_not_hold_up_a_drain(make_world):
     world = make_world(nodes=2)
     process = Process(world, idle_timeout=3)
     world.run(-world.now % (HEARTBEAT / 8) + 0.1)  # This is just after a check of the connections.
+    publish_at_random(world, 100, 0.2)
     world.publish(1)
     assert world.run(1, world.is_all_done)
     process.consumer.wake()  # The FIN goes out at once, and no further turn is due for a while.
