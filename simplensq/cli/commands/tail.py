@@ -79,7 +79,9 @@ def _copy_until_change(
 ) -> bool:
     """Tell whether the work is over, or is to go on after a new survey."""
     if error := _lost_node(subscription):
-        raise error
+        if watch.survey()[0] == joined:
+            raise error
+        return False  # The topic or the node went away just as it was joined.
     over, changed = threading.Event(), threading.Event()
 
     def stop_on_change() -> None:
