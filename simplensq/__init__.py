@@ -12,6 +12,7 @@ from simplensq.errors import (
     NSQError,
     ProtocolError,
     PublishError,
+    Reject,
     RemoteError,
     RequestTimeout,
     ServerError,
@@ -28,11 +29,13 @@ if TYPE_CHECKING:
     from simplensq.bus import Bus
     from simplensq.consumer.consumer import NodeStats, Stats
     from simplensq.consumer.subscription import Subscription
+    from simplensq.dead_letters import DeadLetterTopic
     from simplensq.producer.spool import Spool
     from simplensq.producer.spool_file import SpoolStatus
 else:
     _HOMES = {
         "Bus": "bus",
+        "DeadLetterTopic": "dead_letters",
         "NodeStats": "consumer.consumer",
         "Spool": "producer.spool",
         "SpoolStatus": "producer.spool_file",
@@ -54,6 +57,7 @@ __all__ = [
     "Bus",
     "Client",
     "ConnectError",
+    "DeadLetterTopic",
     "Event",
     "Message",
     "NSQError",
@@ -61,6 +65,7 @@ __all__ = [
     "Pipeline",
     "ProtocolError",
     "PublishError",
+    "Reject",
     "RemoteError",
     "RequestTimeout",
     "ServerError",

@@ -22,8 +22,8 @@ def jittered(seconds: float) -> float:
 class Backoff:
     """Jittered waits that grow by half each time, from ``initial`` to ``maximum`` seconds.
 
-    ``attempts`` is how often a lost node is dialled again before it is given up;
-    ``None`` is for ever.
+    As a client's ``reconnect``, ``attempts`` is how often it tries to connect again to a lost
+    node before it gives that node up. ``None`` is for ever.
     """
 
     __slots__ = ("attempts", "initial", "maximum")

@@ -63,12 +63,12 @@ def has_run(name: str, result: object) -> None:
         )
 
 
-def function(name: str, value: object) -> None:
+def function(name: str, value: object, wording: str = "callable") -> None:
     """Refuse a ``value`` that cannot be called, or that a call would not run."""
     import inspect
 
     if not callable(value):
-        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+        raise TypeError(f"{name} must be {wording}, not {type(value).__name__}")
     lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(is_lazy(value) for is_lazy in lazy):
         raise TypeError(f"{name} must be a plain function: calling this one would not run it")

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from simplensq.admin import ClusterAdmin
     from simplensq.consumer.consumer import Consumer, Shared
     from simplensq.consumer.subscription import Subscription
+    from simplensq.dead_letters import DeadLetterTopic
     from simplensq.producer.spool import Spool
 
 _State = tuple[Settings, Callable[[Event], object] | None]
@@ -304,7 +305,8 @@ class Client:
         auto_touch: bool = True,
         backoff: Backoff | None = _MESSAGE_BACKOFF,
         max_attempts: int | None = None,
-        dead_letter: str | Callable[[Message], object] | None = None,
+        dead_letter: str | DeadLetterTopic | Callable[[Message], object] | None = None,
+        retry_delay: Backoff | Callable[[Message], float] | None = None,
         dedupe: bool | Callable[[Message], Hashable] = False,
         sample_rate: int = 0,
         all_nodes: bool = False,
@@ -324,9 +326,14 @@ class Client:
         :param auto_touch: Keep alive the message or batch that the loop body is working on, and
             earlier ones for as long as some of those are still being acknowledged.
         :param backoff: The waits between messages while every new one fails; ``None`` for none.
-        :param max_attempts: With ``dead_letter``: a message that has failed this many times goes
-            there, and is finished once that has succeeded. It may get one try more.
-        :param dead_letter: A topic to publish the body to, or a function of the message.
+        :param max_attempts: A message that has failed this many times goes to ``dead_letter``.
+            It may get one try more.
+        :param dead_letter: Where a message goes if it is rejected or reaches ``max_attempts``: a
+            :class:`DeadLetterTopic`, the name of a topic for the body alone, or a function of the
+            message. The message is finished once that has succeeded.
+        :param retry_delay: How long a failed message waits: a :class:`Backoff`, or a function from
+            the message to seconds. The default is about one second, growing by half with each
+            attempt, up to ten minutes.
         :param dedupe: Finish and skip repeats of recently finished messages. ``True`` compares
             ids; a function of the message gives another key, or ``None`` for no key.
         :param sample_rate: The percentage to receive. nsqd discards the rest, for the whole
@@ -337,26 +344,14 @@ class Client:
             to subscribe there, on a thread of its own. If it raises :class:`BacklogError`, the
             node is left out until a later attempt.
         """
+        arguments = dict(locals())
+        del arguments["self"]
         # Imported here, so that a program that only publishes starts sooner.
         from simplensq.consumer.consumer import Consumer, Shared
         from simplensq.consumer.options import Options
         from simplensq.consumer.subscription import Subscription
 
-        options = Options(
-            topic,
-            channel,
-            limit=limit,
-            idle_timeout=idle_timeout,
-            max_in_flight=max_in_flight,
-            auto_touch=auto_touch,
-            backoff=backoff,
-            max_attempts=max_attempts,
-            dead_letter=dead_letter,
-            dedupe=dedupe,
-            sample_rate=sample_rate,
-            all_nodes=all_nodes,
-            before_join=before_join,
-        )
+        options = Options(**arguments)
         if options.topics.patterns and not self._dialer.settings.lookupds:
             raise ValueError("a topic pattern needs lookupd, which knows what topics there are")
         if self._closed:
@@ -394,8 +389,7 @@ class Client:
     def requeue(self, message_id: str, *, delay: float | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver a message again.
 
-        :param delay: Seconds to wait first. By default about one, growing by half with each
-            attempt, up to ten minutes.
+        :param delay: Seconds to wait first. By default, the subscription's ``retry_delay``.
         :param backoff: Whether this is a failure that should slow the subscription if it recurs.
         """
         check_requeue(delay, backoff)

@@ -13,6 +13,7 @@
         BacklogError
         RemoteError
         RequestTimeout      also a TimeoutError
+    Reject                  raised by the user
 """
 
 from __future__ import annotations
@@ -103,3 +104,15 @@ class RemoteError(NSQError):
 
 class RequestTimeout(NSQError, TimeoutError):
     """A bus request got no reply in time."""
+
+
+class Reject(Exception):
+    """Raise this in a handler, or in ``with message:``, if the message will never work.
+
+    It has the effect of :meth:`Message.reject`, and the loop goes on.
+    """
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    """Return an exception as dead-letter records and the bus's replies hold it."""
+    return {"type": type(error).__name__, "message": str(error)[:10_000]}

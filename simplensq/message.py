@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from simplensq import checks
+from simplensq.errors import Reject
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -23,7 +25,8 @@ class _Acknowledgeable:
     def finish(self) -> None:
         raise NotImplementedError
 
-    def requeue(self) -> None:
+    def _fail(self, error: Exception) -> bool:
+        """Requeue or reject because of ``error``, and tell whether that has dealt with it."""
         raise NotImplementedError
 
     def _release(self) -> None:
@@ -33,19 +36,21 @@ class _Acknowledgeable:
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool | None:
+        if error is None:
             self.finish()
-        elif issubclass(kind, Exception):
-            self.requeue()
+        elif isinstance(error, Exception):
+            return self._fail(error)
         else:
             self._release()  # Ctrl-C or an exit is not the message's fault.
+        return None
 
 
 class Message(_Acknowledgeable, tuple[str, bytes]):
     """One delivery of a message. It is the pair ``(message_id, body)``, with more attributes.
 
-    ``with message:`` finishes it, or requeues it and lets the exception through.
+    ``with message:`` finishes it, or requeues it and lets the exception through. If the exception
+    is :class:`Reject`, the message is rejected and the program goes on after the block.
     A pickled or copied message is the plain pair, whose id can still be finished.
     """
 
@@ -57,6 +62,9 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
     body = cast(bytes, property(itemgetter(1)))
     """The bytes that were published."""
+    error: BaseException | None = None
+    """The exception that failed it, for a ``dead_letter`` or ``retry_delay`` function.
+    A ``requeue`` inside an ``except`` block sets it too."""
 
     @property
     def attempts(self) -> int:
@@ -73,12 +81,17 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     @property
     def topic(self) -> str:
         """The topic that it was published to."""
-        return self._arrival.connection.target.topic
+        return self[0].rsplit("/", 2)[1]
+
+    @property
+    def channel(self) -> str:
+        """The channel that it was read from."""
+        return self[0].rsplit("/", 2)[2]
 
     @property
     def nsqd(self) -> str:
         """The ``host:port`` of the node that sent it."""
-        return str(self._arrival.connection.target.address)
+        return self[0].rsplit("/", 2)[0].partition("@")[2]
 
     def finish(self) -> None:
         """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
@@ -87,7 +100,18 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
         check_requeue(delay, backoff)
-        self._arrival.acks.requeue(self, delay, backoff)
+        self._requeue(delay, backoff)
+
+    def reject(self, reason: str | BaseException = "") -> None:
+        """Give up a message that will never work: pass it to ``dead_letter`` now, and finish it.
+
+        With no ``dead_letter``, this is logged and the message is requeued at the longest delay.
+
+        :param reason: It becomes :attr:`error`, as a :class:`Reject` if it is text.
+        """
+        checks.instance("reason", reason, (str, BaseException), "a str or an exception")
+        self.error = Reject(reason) if isinstance(reason, str) else reason
+        self._arrival.acks.reject(self)
 
     def touch(self) -> None:
         """Restart its timeout. See :meth:`Client.touch`."""
@@ -99,12 +123,30 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     def __repr__(self) -> str:
         return f"<Message {self[0]}, {len(self[1])} bytes>"
 
+    def _requeue(self, delay: float | None, backoff: bool) -> bool:
+        """Return False if it had been acknowledged already."""
+        if self.error is None:
+            self.error = sys.exc_info()[1]
+        return self._arrival.acks.requeue(self, delay, backoff)
+
+    def _fail(self, error: Exception) -> bool:
+        self.error = error
+        if isinstance(error, Reject):
+            self.reject(error)
+            return True
+        self.requeue()
+        return False
+
     def _release(self) -> None:
         self._arrival.acks.release(self)
 
 
 class Batch(_Acknowledgeable, list[Message]):
-    """A list of messages to acknowledge together. ``with batch:`` acts as it does on a message."""
+    """A list of messages to acknowledge together.
+
+    ``with batch:`` finishes them, or requeues them and lets the exception through. That includes
+    :class:`Reject`, which cannot say which message is bad: call ``reject`` on that message.
+    """
 
     def finish(self) -> None:
         """Finish each message that has not been acknowledged yet."""
@@ -115,8 +157,12 @@ class Batch(_Acknowledgeable, list[Message]):
         """Requeue each message that has not been acknowledged yet. That counts as one failure."""
         check_requeue(delay, backoff)
         for message in self:
-            if message._arrival.acks.requeue(message, delay, backoff):
+            if message._requeue(delay, backoff):
                 backoff = False
+
+    def _fail(self, error: Exception) -> bool:
+        self.requeue()
+        return False
 
     def _release(self) -> None:
         for message in self:

@@ -3,7 +3,7 @@
 import pytest
 
 import simplensq
-from simplensq import Backoff, Client
+from simplensq import Backoff, Client, DeadLetterTopic
 from tests.support import output_of, python
 from tests.support.stubs import FakeNsqd
 
@@ -82,6 +82,10 @@ def test_bad_calls(nsq, call, kind, match):
         {"dead_letter": "t", "max_attempts": 3},
         {"dead_letter": "d#ephemeral", "max_attempts": 3},
         {"dead_letter": coroutine, "max_attempts": 3},
+        {"dead_letter": DeadLetterTopic("t")},
+        {"dead_letter": DeadLetterTopic("d#ephemeral")},
+        {"retry_delay": 5},
+        {"retry_delay": Backoff(attempts=3)},
     ],
     ids=lambda options: next(iter(options)),
 )

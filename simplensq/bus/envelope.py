@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from simplensq.errors import RemoteError
+from simplensq.errors import RemoteError, describe
 from simplensq.wire import names
 
 VERSION = 1
@@ -73,8 +73,7 @@ def dump_answer(request_id: str, value: object) -> bytes:
 
 
 def dump_failure(request_id: str, error: BaseException) -> bytes:
-    described = {"type": type(error).__name__, "message": str(error)[:10_000]}
-    return dump({"version": VERSION, "id": request_id, "error": described})
+    return dump({"version": VERSION, "id": request_id, "error": describe(error)})
 
 
 def load_reply(body: bytes) -> Reply:

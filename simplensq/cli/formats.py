@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ from operator import itemgetter
 from simplensq import Message
 from simplensq.cli import terminal
 from simplensq.cli.sink import Sink
+from simplensq.dead_letters import as_json_fields
 
 
 def choose(as_json: bool, sink: Sink) -> Callable[[Message], bytes]:
@@ -23,17 +23,7 @@ def choose(as_json: bool, sink: Sink) -> Callable[[Message], bytes]:
 
 def _json(message: Message) -> bytes:
     """The result is printable ASCII, so it is safe on a terminal too."""
-    record = {
-        "id": message.id,
-        "topic": message.topic,
-        "attempts": message.attempts,
-        "timestamp": message.timestamp.isoformat(timespec="microseconds"),
-    }
-    try:
-        record["body"] = message.body.decode()
-    except UnicodeDecodeError:
-        record["body_base64"] = base64.b64encode(message.body).decode()
-    return json.dumps(record).encode()
+    return json.dumps(as_json_fields(message)).encode()
 
 
 def _escaped(encoding: str, message: Message) -> bytes:

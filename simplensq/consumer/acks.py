@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from simplensq import checks, process
 from simplensq.consumer.ioloop import IOLoop
 from simplensq.consumer.retries import Retries, Verdict
+from simplensq.errors import NSQError
 from simplensq.logs import RateLimitedLog
 from simplensq.message import Message
 
@@ -113,6 +114,7 @@ class Acks:
         retries: Retries,
         dead_letter: Callable[[Message], object] | None,
         dedupe: Dedupe | None,
+        retry_delay: Callable[[Message], float] | None = None,
     ) -> None:
         self._held = held
         self._ioloop = ioloop
@@ -120,6 +122,7 @@ class Acks:
         self._retries = retries
         self._dead_letter = dead_letter
         self._dedupe = dedupe
+        self._retry_delay = retry_delay
         self.log = RateLimitedLog()
         self.finished: list[str] = []
         self.others: deque[Ack] = deque()
@@ -132,7 +135,7 @@ class Acks:
     def close(self) -> None:
         """Count all that still comes as late, and let go of the subscription's other parts."""
         self.is_closed, self._wake, self._retries = True, lambda: None, Retries(None)
-        self._dead_letter = self._dedupe = None
+        self._dead_letter = self._dedupe = self._retry_delay = None
 
     def wake_on_next(self, is_wanted: bool) -> None:
         """Say whether the next acknowledgement must wake the I/O thread, or can wait for it."""
@@ -159,26 +162,41 @@ class Acks:
 
     def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
         """Requeue a message, or make it a dead letter. Return False if this is a repeat."""
-        ack = Ack(Action.REQUEUE, message.id, delay, is_failure)
-        if not self._claim(message):
-            if not (expired := self._held.claim_expired(message.id, message)):
-                return False
-            ack = ack._replace(expired=expired)
-        is_last_try = (
-            self._dead_letter is not None
-            and message._verdict is not Verdict.SHARED_BATCH
-            and self._retries.is_last_try(message.id, message.attempts)
+        is_last_try = message._verdict is not Verdict.SHARED_BATCH and self._retries.is_last_try(
+            message.id, message.attempts
         )
+        if delay is None and self._retry_delay and not is_last_try:
+            delay = self._ask_for_delay(self._retry_delay, message)
+        if not (ack := self._claim_to_requeue(message, delay, is_failure)):
+            return False
         if is_last_try and ack.expired is None:
             self._make_dead_letter(message, ack, "it failed on its last try")
         else:
             self.add(ack)
         return True
 
+    def reject(self, message: Message) -> None:
+        """Make a message a dead letter now or, with no ``dead_letter``, requeue it for long."""
+        delay = None if self._dead_letter else self._retries.delays.maximum
+        if not (ack := self._claim_to_requeue(message, delay, is_failure=False)):
+            return
+        if delay is None:
+            self._make_dead_letter(message, ack, f"it was rejected with {message.error!r:.200}")
+            return
+        self.add(ack)
+        self.log.warning(
+            "%s was rejected with %.200r, and comes again in %g s. Give dead_letter to take such "
+            "messages off the channel",
+            message.id,
+            message.error,
+            delay,
+        )
+
     def give_up(self, message: Message) -> None:
         """Make a message a dead letter without trying it."""
         if self._claim(message):
             reason = "it was never acknowledged, so it may kill its consumer or take too long"
+            message.error = NSQError(reason)
             self._make_dead_letter(message, Ack(Action.REQUEUE, message.id), reason)
 
     def release(self, message: Message) -> None:
@@ -225,13 +243,32 @@ class Acks:
         held.claim_expired(message.id)
         return True
 
+    def _claim_to_requeue(
+        self, message: Message, delay: float | None, is_failure: bool
+    ) -> Ack | None:
+        """Return the REQ for a delivery that is held or has expired, or None for a repeat."""
+        ack = Ack(Action.REQUEUE, message.id, delay, is_failure)
+        if self._claim(message):
+            return ack
+        expired = self._held.claim_expired(message.id, message)
+        return ack._replace(expired=expired) if expired else None
+
+    def _ask_for_delay(
+        self, function: Callable[[Message], float], message: Message
+    ) -> float | None:
+        try:
+            return checks.seconds("the result of retry_delay", function(message))
+        except Exception as error:
+            self.log.error("retry_delay failed, so %s gets the default", message.id, cause=error)
+            return None
+
     def _make_dead_letter(self, message: Message, ack: Ack, reason: str) -> None:
         """Finish the message once ``dead_letter`` has taken it. Otherwise send ``ack``."""
         try:
             if (dead_letter := self._dead_letter) is None:  # The subscription has just closed.
                 return
             checks.has_run("dead_letter", dead_letter(message))
-            ack = Ack(Action.DEAD_LETTER, message.id)
+            ack = Ack(Action.DEAD_LETTER, message.id, expired=ack.expired)
             self.log.warning(
                 "%s went to dead_letter at attempt %d: %s", message.id, message.attempts, reason
             )

@@ -95,10 +95,16 @@ class Consumer(Handler):
         self._settings = shared.dialer.settings
         self.buffer = Buffer()
         self.dedupe = Dedupe(options.dedupe_key, ioloop) if options.dedupe_key else None
-        self._retries = Retries(options.max_attempts)
-        target = options.dead_letter
-        dead_letter = (lambda m: publish(target, m.body)) if isinstance(target, str) else target
-        self.acks = Acks(shared.held, ioloop, self.wake, self._retries, dead_letter, self.dedupe)
+        self._retries = Retries(options.max_attempts, options.retry_delays)
+        self.acks = Acks(
+            shared.held,
+            ioloop,
+            self.wake,
+            self._retries,
+            options.dead_letter_function(publish),
+            self.dedupe,
+            options.retry_delay_function,
+        )
         self._close_requested = self._close_when_done = False
         self._start_outcome: SimpleQueue[NSQError | None] = SimpleQueue()
         self._is_starting = True

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from simplensq import checks
 from simplensq.backoff import Backoff
+from simplensq.consumer.retries import REQUEUE_DELAY
 from simplensq.message import Message
 from simplensq.wire import names
+
+if TYPE_CHECKING:
+    from simplensq.dead_letters import DeadLetterTopic
 
 
 class Options:
@@ -25,13 +31,20 @@ class Options:
         auto_touch: bool,
         backoff: Backoff | None,
         max_attempts: int | None,
-        dead_letter: str | Callable[[Message], object] | None,
+        dead_letter: str | DeadLetterTopic | Callable[[Message], object] | None,
+        retry_delay: Backoff | Callable[[Message], float] | None,
         dedupe: bool | Callable[[Message], Hashable],
         sample_rate: int,
         all_nodes: bool,
         before_join: Callable[[str, str], object] | None,
     ) -> None:
-        self.topics = names.Topics(topic, except_for=dead_letter)
+        self._dead_letter = dead_letter
+        dead_letter_topic = _check_dead_letter(dead_letter)
+        self.topics = names.Topics(topic, except_for=dead_letter_topic)
+        if dead_letter_topic in self.topics.names:
+            raise ValueError(
+                f"dead_letter {dead_letter_topic!r} is a topic that this subscription reads"
+            )
         self.channel = names.check("channel", channel)
         self.limit = None if limit is None else checks.integer("limit", limit, least=0)
         if idle_timeout is not None:
@@ -49,26 +62,50 @@ class Options:
             checks.function("dedupe", dedupe)
         self.dedupe_key = attrgetter("id") if dedupe is True else dedupe
 
-        if (max_attempts is None) != (dead_letter is None):
-            raise ValueError("give max_attempts and dead_letter together, so that nothing is lost")
         if max_attempts is not None:
             checks.integer("max_attempts", max_attempts, most=65_535)
-            _check_dead_letter(dead_letter, self.topics)
+            if dead_letter is None:
+                raise ValueError("max_attempts needs dead_letter, so that nothing is lost")
         self.max_attempts = max_attempts
-        self.dead_letter = dead_letter
+        self.retry_delays, self.retry_delay_function = REQUEUE_DELAY, None
+        if isinstance(retry_delay, Backoff):
+            if retry_delay.attempts is not None:
+                raise ValueError("retry_delay cannot limit the attempts; give max_attempts")
+            self.retry_delays = retry_delay
+        elif retry_delay is not None:
+            checks.function("retry_delay", retry_delay, "a Backoff or a function")
+            self.retry_delay_function = retry_delay
         if before_join is not None:
             checks.function("before_join", before_join)
         self.before_join = before_join
+
+    def dead_letter_function(
+        self, publish: Callable[[str, bytes], None]
+    ) -> Callable[[Message], object] | None:
+        target = self._dead_letter
+        if target is None or callable(target):
+            return target
+        if isinstance(target, str):
+            return lambda message: publish(target, message.body)
+        from simplensq.dead_letters import publish_record
+
+        return partial(publish_record, publish, target.topic)
 
     def __str__(self) -> str:
         topics = [*self.topics.names, *self.topics.patterns]
         return f"{', '.join(topics[:3])}{', ...' * (len(topics) > 3)} on channel {self.channel}"
 
 
-def _check_dead_letter(dead_letter: object, topics: names.Topics) -> None:
-    if not isinstance(dead_letter, str):
-        checks.function("dead_letter", dead_letter)
-    elif names.check("dead_letter", dead_letter) in topics.names:
-        raise ValueError(f"dead_letter {dead_letter!r} is a topic that this subscription reads")
-    elif dead_letter.endswith(names.EPHEMERAL):
-        raise ValueError(f"dead_letter {dead_letter!r} is ephemeral, so nsqd may drop messages")
+def _check_dead_letter(dead_letter: object) -> str | None:
+    """Return the topic that dead letters go to, if they go to one."""
+    if dead_letter is None:
+        return None
+    from simplensq.dead_letters import DeadLetterTopic
+
+    topic = dead_letter.topic if isinstance(dead_letter, DeadLetterTopic) else dead_letter
+    if not isinstance(topic, str):
+        checks.function("dead_letter", topic, "a topic, a DeadLetterTopic or a function")
+        return None
+    if names.check("dead_letter", topic).endswith(names.EPHEMERAL):
+        raise ValueError(f"dead_letter {topic!r} is ephemeral, so nsqd may drop messages")
+    return topic

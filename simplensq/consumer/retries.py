@@ -45,8 +45,9 @@ class Verdict(enum.Enum):
 class Retries:
     """Only the I/O thread calls the methods that change it."""
 
-    def __init__(self, max_attempts: int | None) -> None:
+    def __init__(self, max_attempts: int | None, delays: Backoff = REQUEUE_DELAY) -> None:
         self.max_attempts = max_attempts
+        self.delays = delays
         self._failed_first: OrderedDict[str, None] = OrderedDict()
         self._scheduled: OrderedDict[str, float] = OrderedDict()
 
@@ -79,7 +80,7 @@ class Retries:
         if attempts == 1:
             _remember(self._failed_first, message_id, None)
         if delay is None:
-            delay = REQUEUE_DELAY.delay(attempts)
+            delay = self.delays.delay(attempts)
         if delay:
             _remember(self._scheduled, message_id, now + delay + LATEST_SCAN)
         return delay

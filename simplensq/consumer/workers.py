@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from simplensq import checks, threads
 from simplensq.consumer.buffer import Reader
+from simplensq.errors import Reject
 from simplensq.message import Message
 
 Handler = Callable[[Message], object]
@@ -14,7 +15,7 @@ Loop = Generator[Message, None, None]
 
 
 def handle(message: Message, handler: Handler) -> None:
-    """Run the handler, and finish or requeue the message."""
+    """Run the handler, and finish, requeue or reject the message."""
     try:
         if (result := handler(message)) is not None:
             checks.has_run("the handler", result)
@@ -22,9 +23,10 @@ def handle(message: Message, handler: Handler) -> None:
         if not isinstance(error, Exception) or isinstance(error, checks.NotRun):
             message._release()  # The message is not at fault, and the loop cannot go on.
             raise
-        template = "the handler failed on %s at attempt %d"
-        message._arrival.acks.log.error(template, message.id, message.attempts, cause=error)
-        message.requeue()
+        if not isinstance(error, Reject):
+            template = "the handler failed on %s at attempt %d"
+            message._arrival.acks.log.error(template, message.id, message.attempts, cause=error)
+        message._fail(error)
     else:
         message._arrival.acks.finish((message,))
 

@@ -1,0 +1,93 @@
+"""The record that says why a message became a dead letter.
+
+A record can wait in its topic across an upgrade, so every version that has been released must
+stay readable. The manual describes the format.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Callable
+
+from simplensq.errors import PublishError, ServerError, describe
+from simplensq.logs import RateLimitedLog
+from simplensq.message import Message
+from simplensq.wire import names
+
+FORMAT = "simplensq.dead_letter"
+VERSION = 1
+
+_FIELDS = {
+    "id": str,
+    "topic": str,
+    "channel": str,
+    "attempts": int,
+    "timestamp": str,
+    "error": (dict, type(None)),
+}
+
+_log = RateLimitedLog()
+
+
+class DeadLetterTopic:
+    """A ``dead_letter`` that publishes a JSON record with the body, its origin and its error.
+
+    ``simplensq move --unwrap`` publishes the original bodies again. If a record is too large for
+    nsqd, the body alone is published in its place.
+    """
+
+    def __init__(self, topic: str) -> None:
+        self.topic = names.check("topic", topic)
+
+    def __repr__(self) -> str:
+        return f"DeadLetterTopic({self.topic!r})"
+
+
+def publish_record(publish: Callable[[str, bytes], None], topic: str, message: Message) -> None:
+    try:
+        publish(topic, dump_record(message))
+    except PublishError as error:
+        if not (isinstance(error.__cause__, ServerError) and error.__cause__.limit):
+            raise
+        publish(topic, message.body)
+        _log.warning("%s went to %s without its record, which is too large", message.id, topic)
+
+
+def dump_record(message: Message) -> bytes:
+    error = None if message.error is None else describe(message.error)
+    fields = as_json_fields(message, channel=message.channel, error=error)
+    return json.dumps({"format": FORMAT, "version": VERSION, **fields}).encode()
+
+
+def as_json_fields(message: Message, **others: object) -> dict[str, object]:
+    """Describe a message without losing any of its body, which comes last."""
+    fields = {
+        "id": message.id,
+        "topic": message.topic,
+        "attempts": message.attempts,
+        "timestamp": message.timestamp.isoformat(timespec="microseconds"),
+        **others,
+    }
+    try:
+        return fields | {"body": message.body.decode()}
+    except UnicodeDecodeError:
+        return fields | {"body_base64": base64.b64encode(message.body).decode()}
+
+
+def unwrap(data: bytes) -> bytes | None:
+    """Return the body in a record, or None unless ``data`` is a whole record of a known version."""
+    try:
+        record = json.loads(data.decode())
+        is_record = (
+            (record["format"], record["version"]) == (FORMAT, VERSION)
+            and all(isinstance(record[name], kind) for name, kind in _FIELDS.items())  # type: ignore[arg-type]
+            and ("body" in record) != ("body_base64" in record)
+        )
+        if not is_record:
+            return None
+        if "body" in record:
+            return str.encode(record["body"]) or None
+        return base64.b64decode(record["body_base64"], validate=True) or None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
