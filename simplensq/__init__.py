@@ -27,7 +27,7 @@ from simplensq.version import __version__
 # A program that publishes once and exits should not wait for these to load.
 if TYPE_CHECKING:
     from simplensq.bus import Bus
-    from simplensq.consumer.consumer import NodeStats, Stats
+    from simplensq.consumer.stats import NodeStats, Stats
     from simplensq.consumer.subscription import Subscription
     from simplensq.dead_letters import DeadLetterTopic
     from simplensq.producer.spool import Spool
@@ -36,10 +36,10 @@ else:
     _HOMES = {
         "Bus": "bus",
         "DeadLetterTopic": "dead_letters",
-        "NodeStats": "consumer.consumer",
+        "NodeStats": "consumer.stats",
         "Spool": "producer.spool",
         "SpoolStatus": "producer.spool_file",
-        "Stats": "consumer.consumer",
+        "Stats": "consumer.stats",
         "Subscription": "consumer.subscription",
     }
 

@@ -25,6 +25,15 @@ def timeout(name: str, value: float) -> float:
     return seconds(name, value, least=0.001)
 
 
+def rate(name: str, value: float) -> float:
+    """Return ``value`` if it is a number of messages a second."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of messages a second, not {type(value).__name__}")
+    if not 1 / LONGEST <= value <= LONGEST:
+        raise ValueError(f"{name} must be above 0 and at most {LONGEST} a second, not {value}")
+    return value
+
+
 def integer(name: str, value: int, *, least: int = 1, most: int | None = None) -> int:
     """Return ``value`` if it is a whole number from ``least`` to ``most``."""
     if isinstance(value, bool) or not isinstance(value, int):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from simplensq import checks, process
 from simplensq.backoff import Backoff
 from simplensq.clock import monotonic
-from simplensq.consumer.acks import Ack, Action, Held, check_id
+from simplensq.consumer.acks import Ack, Action, Held
 from simplensq.consumer.ioloop import IOLoop
 from simplensq.errors import NSQError
 from simplensq.events import Event, Events
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from simplensq.consumer.subscription import Subscription
     from simplensq.dead_letters import DeadLetterTopic
     from simplensq.producer.spool import Spool
+    from simplensq.telemetry import Telemetry
 
 _State = tuple[Settings, Callable[[Event], object] | None]
 
@@ -84,6 +85,8 @@ class Client:
     :param spool: A file that keeps the messages that no node confirms in time, until one does.
         If it cannot be used, :class:`SpoolError` is raised here.
     :param spool_limit: The most bytes that the spool may hold.
+    :param telemetry: Report metrics and spans through OpenTelemetry. It needs the ``telemetry``
+        extra.
     :param on_event: Called with each :class:`Event`, in order, on a thread of its own.
     """
 
@@ -113,6 +116,7 @@ class Client:
         topology_zone: str | None = None,
         spool: str | os.PathLike[str] | None = None,
         spool_limit: int = 1 << 30,
+        telemetry: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         options = dict(locals())
@@ -144,6 +148,11 @@ class Client:
         self._consumers: process.Registry[Consumer] = process.Registry()
         self._pipelines: process.Registry[Pipeline] = process.Registry()
         self._closed = False
+        self._telemetry: Telemetry | None = None
+        if dialer.settings.telemetry:
+            from simplensq.telemetry import Telemetry
+
+            self._telemetry = Telemetry()
         self._spool: Spool | None = None
         if path := dialer.settings.spool:
             from simplensq.producer.spool import Spool
@@ -245,14 +254,20 @@ class Client:
         :param timeout: Takes the place of the client's timeout for this call.
         """
         process.check_fork()
-        topic, body, pool, spool = check_topic(topic), check_body(body), self._pool, self._spool
-        command = commands.pub(topic, body, check_delay(delay))
-        call = Call(pool.timeout if timeout is None else checks.timeout("timeout", timeout), topic)
+        topic, body, delay = check_topic(topic), check_body(body), check_delay(delay)
+        timeout = self._pool.timeout if timeout is None else checks.timeout("timeout", timeout)
+        if self._telemetry is None:
+            return self._publish(topic, body, delay, timeout)
+        with self._telemetry.publishing_one(topic):
+            return self._publish(topic, body, delay, timeout)
+
+    def _publish(self, topic: str, body: bytes, delay: float, timeout: float) -> None:
+        call, spool = Call(timeout, topic), self._spool
         try:
             try:
                 if spool is not None:
                     spool.before_publish()
-                pool.deliver(command, call)
+                self._pool.deliver(commands.pub(topic, body, delay), call)
             except NSQError as error:
                 if spool is None or not is_outage(error):
                     raise
@@ -277,22 +292,25 @@ class Client:
         check_iterable(bodies)
         if timeout is not None:
             checks.timeout("timeout", timeout)
-        if not isinstance(bodies, list | tuple):
+        with self._telemetry.publishing(topic) if self._telemetry else nullcontext():
+            if isinstance(bodies, list | tuple):
+                return self._batchers(timeout)().send_all(topic, delay, check_bodies(bodies))
             with self._pipeline(timeout) as pipeline:
                 pipeline._publish_all(topic, delay, bodies)
             return pipeline.confirmed
-        return Batcher(self._pool, self._spool, timeout).send_all(
-            topic, delay, check_bodies(bodies)
-        )
 
     def pipeline(self) -> Pipeline:
         """Return a context manager whose ``publish`` does not wait; leaving the block does."""
         return self._pipeline(None)
 
     def _pipeline(self, timeout: float | None) -> Pipeline:
-        pipeline = Pipeline(partial(Batcher, self._pool, self._spool, timeout))
+        pipeline = Pipeline(self._batchers(timeout))
         self._pipelines.add(pipeline)
         return pipeline
+
+    def _batchers(self, timeout: float | None) -> Callable[[], Batcher]:
+        on_outcome = self._telemetry.count_sent if self._telemetry else None
+        return partial(Batcher, self._pool, self._spool, timeout, on_outcome)
 
     def subscribe(
         self,
@@ -302,6 +320,7 @@ class Client:
         limit: int | None = None,
         idle_timeout: float | None = None,
         max_in_flight: int = 2500,
+        rate: float | None = None,
         auto_touch: bool = True,
         backoff: Backoff | None = _MESSAGE_BACKOFF,
         max_attempts: int | None = None,
@@ -323,6 +342,8 @@ class Client:
         :param idle_timeout: End the loop when the queue has been empty for this long. If some
             node could not be checked, raise :class:`ConnectError` instead.
         :param max_in_flight: The most unacknowledged messages, over all nodes.
+        :param rate: The most messages a second, evenly spaced, over all the loops and workers of
+            this subscription. The others stay in nsqd.
         :param auto_touch: Keep alive the message or batch that the loop body is working on, and
             earlier ones for as long as some of those are still being acknowledged.
         :param backoff: The waits between messages while every new one fails; ``None`` for none.
@@ -360,7 +381,8 @@ class Client:
         process.check_fork()
         if not self._shared:  # If several threads each add one, they all use the first.
             self._shared.append(Shared(self._dialer, self._ioloop, self._held))
-        consumer = Consumer(options, self._shared[0], self.publish)
+        observer = self._telemetry.observer(options) if self._telemetry else None
+        consumer = Consumer(options, self._shared[0], self.publish, observer)
         self._consumers.add(consumer)
         subscription = Subscription(consumer)
         consumer.open()
@@ -380,7 +402,10 @@ class Client:
             acks = self._held_messages[message_id]._arrival.acks
             del self._held_messages[message_id]
         except (KeyError, TypeError):
-            self._held.acknowledge_expired(Ack(Action.FINISH, message_id))
+            if message := self._held.find(message_id):
+                message.finish()
+            else:
+                self._held.acknowledge_expired(Ack(Action.FINISH, message_id))
         else:
             acks.finished.append(message_id)
             if after_finish := acks.after_finish:
@@ -393,12 +418,12 @@ class Client:
         :param backoff: Whether this is a failure that should slow the subscription if it recurs.
         """
         check_requeue(delay, backoff)
-        if message := self._held_messages.get(check_id(message_id)):
+        if message := self._held.find(message_id):
             message.requeue(delay=delay, backoff=backoff)
         else:
             self._held.acknowledge_expired(Ack(Action.REQUEUE, message_id, delay, backoff))
 
     def touch(self, message_id: str) -> None:
         """Restart a message's timeout, up to nsqd's ``--max-msg-timeout`` after its delivery."""
-        if message := self._held_messages.get(check_id(message_id)):
+        if message := self._held.find(message_id):
             message.touch()

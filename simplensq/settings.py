@@ -49,6 +49,7 @@ class Settings:
         topology_zone: str | None,
         spool: str | os.PathLike[str] | None,
         spool_limit: int,
+        telemetry: bool,
     ) -> None:
         if nsqd is None and lookupd is None:
             nsqd = "127.0.0.1"
@@ -65,6 +66,8 @@ class Settings:
         self.lookupd_token = addresses.check_token("lookupd_token", lookupd_token, self.lookupds)
         self.spool = None if spool is None else _check_spool(spool)
         self.spool_limit = checks.integer("spool_limit", spool_limit, most=2**62)
+        checks.instance("telemetry", telemetry, bool, "True or False")
+        self.telemetry = telemetry
         self.secret = _check_secret(auth_secret)
         self.timeout = checks.timeout("timeout", timeout)
         self.heartbeat_interval = checks.seconds("heartbeat_interval", heartbeat_interval, least=1)

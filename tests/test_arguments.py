@@ -85,6 +85,9 @@ def test_bad_calls(nsq, call, kind, match):
         {"dead_letter": DeadLetterTopic("t")},
         {"dead_letter": DeadLetterTopic("d#ephemeral")},
         {"retry_delay": 5},
+        {"rate": 0},
+        {"rate": NAN},
+        {"rate": "10/s"},
         {"retry_delay": Backoff(attempts=3)},
     ],
     ids=lambda options: next(iter(options)),
@@ -191,8 +194,9 @@ def test_from_env_reads_the_secret(make_cluster, topic, monkeypatch):
 def test_the_public_names():
     assert sorted(simplensq.__all__) == [
         *("AuthError", "BacklogError", "Backoff", "Batch", "Bus", "Client", "ConnectError"),
-        *("Event", "Message", "NSQError", "NodeStats", "Pipeline", "ProtocolError"),
-        *("PublishError", "RemoteError", "RequestTimeout", "ServerError", "Spool", "SpoolError"),
-        *("SpoolStatus", "Stats", "Subscription", "TLSError", "__version__"),
+        *("DeadLetterTopic", "Event", "Message", "NSQError", "NodeStats", "Pipeline"),
+        *("ProtocolError", "PublishError", "Reject", "RemoteError", "RequestTimeout"),
+        *("ServerError", "Spool", "SpoolError", "SpoolStatus"),
+        *("Stats", "Subscription", "TLSError", "__version__"),
     ]
     assert all(hasattr(simplensq, name) for name in simplensq.__all__)

@@ -17,12 +17,14 @@ from simplensq.bus.registration import Registration
 from simplensq.bus.requester import Requester
 from simplensq.bus.responder import Responder
 from simplensq.client import Client
-from simplensq.errors import NSQError
+from simplensq.errors import NSQError, Reject
 from simplensq.logs import RateLimitedLog, log
 from simplensq.message import Message
+from simplensq.producer.arguments import Body
 from simplensq.wire import names
 
 _LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.
+_FAILURE_OPTIONS = ("dead_letter", "max_attempts", "retry_delay", "backoff")
 _WAYS_OUT = (
     "register the group with process() first, use a subject that ends in #ephemeral "
     "for broadcast only, or pass discard_waiting=True"
@@ -30,7 +32,7 @@ _WAYS_OUT = (
 
 
 class Bus:
-    """Carries JSON values between services. A subject is a topic, or with lookupd a pattern.
+    """Carries values between services. A subject is a topic, or with lookupd a pattern.
 
     Handlers run one at a time, on the thread that dispatches: see :meth:`run` and
     :meth:`start`. Each call that registers one has subscribed when it returns, and returns a
@@ -39,18 +41,27 @@ class Bus:
     :param client: It stays the caller's to close.
     :param group: The channel that :meth:`process` shares with the other members of the group.
     :param request_timeout: The default for :meth:`request`, in seconds.
+    :param encode: Turns a value into bytes or text, in place of JSON.
+    :param decode: Turns those bytes into a value. Give both, and the same in every service.
     """
 
     def __init__(
-        self, client: Client, *, group: str = "default", request_timeout: float = 10
+        self,
+        client: Client,
+        *,
+        group: str = "default",
+        request_timeout: float = 10,
+        encode: Callable[[Any], Body] | None = None,
+        decode: Callable[[bytes], Any] | None = None,
     ) -> None:
         checks.instance("client", client, Client, "a simplensq.Client")
         self._client = client
         self._group = names.check("group", group)
         self._request_timeout = checks.timeout("request_timeout", request_timeout)
+        self._serializer = envelope.Serializer(encode, decode)
         self._dispatcher = Dispatcher()
         self._requester = Requester(client, self._dispatcher)
-        self._responder = Responder(client)
+        self._responder = Responder(client, self._serializer)
         self._lock = threading.RLock()  # Keeps registrations in step with dispatching.
         self._registrations: dict[int, Registration] = {}
         self._log = RateLimitedLog()
@@ -66,20 +77,33 @@ class Bus:
         self.close()
 
     def publish(self, subject: str, value: object) -> None:
-        """Publish an event. The body is the plain JSON of ``value``."""
-        self._client.publish(subject, envelope.dump(value))
+        """Publish an event. The body is the encoded value, with no envelope."""
+        self._client.publish(subject, self._serializer.encode(value))
 
-    def process(self, subject: str, handler: Callable[[Any, str], object]) -> int:
+    def process(self, subject: str, handler: Callable[[Any, str], object], **options: Any) -> int:
         """Join a durable work queue: one member of the group gets each value.
 
-        If ``handler(value, subject)`` raises, the value is retried after a growing delay.
+        If ``handler(value, subject)`` raises, the value is retried after a growing delay. If it
+        raises :class:`Reject`, or if the body cannot be decoded, the value goes to ``dead_letter``.
+
+        :param options: ``dead_letter``, ``max_attempts``, ``retry_delay`` and ``backoff``, as for
+            :meth:`Client.subscribe`.
         """
         checks.function("handler", handler)
+        for name in options.keys() - _FAILURE_OPTIONS:
+            raise TypeError(f"process() takes {', '.join(_FAILURE_OPTIONS)}, and not {name!r}")
+        decode = self._serializer.decode
 
         def handle(message: Message) -> object:
-            return handler(envelope.load(message[1]), message.topic)
+            try:
+                value = decode(message[1])
+            except envelope.Malformed as error:
+                if options.get("dead_letter") is None:
+                    raise
+                raise Reject(str(error)) from error
+            return handler(value, message.topic)
 
-        return self._register(next(self._sids), subject, self._group, handle)
+        return self._register(next(self._sids), subject, self._group, handle, **options)
 
     def subscribe(
         self,
@@ -117,7 +141,7 @@ class Bus:
 
         def handle(message: Message) -> object:
             nonlocal left
-            value = envelope.load(message.body)
+            value = self._serializer.decode(message.body)
             if (left := left - 1) == 0:
                 self.unsubscribe(sid)
             try:
@@ -127,7 +151,7 @@ class Bus:
                 return None
 
         channel = f"{os.urandom(12).hex()}{names.EPHEMERAL}"
-        return self._register(sid, subject, channel, handle, timeout, before_join)
+        return self._register(sid, subject, channel, handle, timeout, before_join=before_join)
 
     def once(
         self, subject: str, handler: Callable[[Any, str], object], *, discard_waiting: bool = False
@@ -161,11 +185,14 @@ class Bus:
         if self._requester.closed:
             raise NSQError("the bus is closed")
         topics, listener = getattr(self._answering, "listener", None) or (None, None)
+        serializer = self._serializer
         if topics and listener and (subject in topics.names or topics.matches(subject)):
             # A listener that asks itself would wait behind its own request.
-            request = envelope.Request("", "", math.inf, envelope.load(envelope.dump(value)))
-            return envelope.load_reply(self._responder.answer(listener, request)).result()
-        return self._requester.request(subject, value, timeout)
+            request = envelope.Request("", "", math.inf, envelope.Encoded(serializer.encode(value)))
+            reply = envelope.load_reply(self._responder.answer(listener, request))
+        else:
+            reply = self._requester.request(subject, serializer.pack(value), timeout)
+        return serializer.result(reply)
 
     def unsubscribe(self, sid: int) -> None:
         """Call that handler no more. One that has ended already is ignored."""
@@ -211,13 +238,11 @@ class Bus:
         channel: str,
         handle: Callable[[Message], object],
         timeout: float | None = None,
-        before_join: Callable[[str, str], None] | None = None,
+        **options: Any,
     ) -> int:
         checks.instance("subject", subject, str, "a str")
         self._check_open()
-        subscription = self._client.subscribe(
-            subject, channel, all_nodes=True, before_join=before_join
-        )
+        subscription = self._client.subscribe(subject, channel, all_nodes=True, **options)
         schedule = self._dispatcher.schedule
         registration = Registration(subscription, handle, schedule, channel == _LISTENERS)
         with self._lock:

@@ -31,7 +31,7 @@ class Registration:
         self.is_cancelled = self.has_ended = False
         self.timer: threads.Timer | None = None
         self._subscription = subscription
-        self._handler = handler
+        self._handler = subscription._observed(handler)
         self._schedule = partial(schedule, self)
         self._messages: Generator[Message | None, None, None] | None = None
         self._busy = threading.Lock()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from simplensq import process, threads
 from simplensq.bus import envelope
@@ -51,7 +50,7 @@ class Requester:
         self._reading = threading.RLock()
         self.closed = False
 
-    def request(self, subject: str, value: object, timeout: float) -> Any:
+    def request(self, subject: str, value: object, timeout: float) -> envelope.Reply:
         process.check_fork()
         deadline = monotonic() + timeout
         request = envelope.Request(
@@ -82,7 +81,7 @@ class Requester:
             )
         if isinstance(wait.outcome, NSQError):
             raise wait.outcome
-        return wait.outcome.result()
+        return wait.outcome
 
     def close(self) -> None:
         self.closed = True

@@ -28,8 +28,9 @@ class Responder:
     joining it and leaving deletes it, unless the requester is still there.
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, serializer: envelope.Serializer) -> None:
         self._client = client
+        self._serializer = serializer
         self._log = RateLimitedLog()
         self._nodes: dict[str, Client] = {}
         self.after_fork()
@@ -55,8 +56,10 @@ class Responder:
     def answer(self, listener: Listener, request: envelope.Request) -> bytes:
         """Run the listener, and return the body of the reply."""
         try:
-            checks.has_run("the listener", value := listener(request.value))
-            return envelope.dump_answer(request.id, value)
+            checks.has_run(
+                "the listener", value := listener(self._serializer.unpack(request.value))
+            )
+            return envelope.dump_answer(request.id, self._serializer.pack(value))
         except checks.NotRun:
             raise
         except Exception as error:

@@ -6,7 +6,7 @@ import enum
 import re
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from simplensq import checks, process
 from simplensq.consumer.ioloop import IOLoop
@@ -53,6 +53,9 @@ class Held:
     Whoever removes a message from here has the right to acknowledge it, so the first one wins.
     """
 
+    from_parent: ClassVar[dict[str, Message]] = {}
+    """In a worker process, the message that is being handled. Any client there can reach it."""
+
     def __init__(self, ioloop: IOLoop) -> None:
         self._ioloop = ioloop
         self.messages: dict[str, Message] = {}
@@ -63,6 +66,9 @@ class Held:
     def after_fork(self) -> None:
         self.messages.clear()
         self.expired.clear()
+
+    def find(self, message_id: str) -> Message | None:
+        return self.messages.get(check_id(message_id)) or self.from_parent.get(message_id)
 
     def expire(self, message_id: str, acks: Acks) -> Message | None:
         """Move a message of this subscription to ``expired``. Return it if it was still held."""

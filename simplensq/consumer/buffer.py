@@ -14,6 +14,7 @@ from simplensq.message import Message
 
 if TYPE_CHECKING:
     from simplensq.consumer.in_flight import Arrival
+    from simplensq.consumer.rate import RateLimit
 
 Entry = tuple[Message, "Arrival"]
 """The reader joins the two. That is cheaper than doing it for many messages in advance."""
@@ -79,7 +80,13 @@ class Reader:
 class Buffer:
     """Readers pop from ``messages``. The methods are for the I/O thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, rate: float | None = None) -> None:
+        self.rate: RateLimit | None = None
+        """If it is set, readers take messages only while they hold the lock."""
+        if rate is not None:
+            from simplensq.consumer.rate import RateLimit
+
+            self.rate = RateLimit(rate)
         self.messages: deque[Entry] = deque()
         self.withheld: deque[Entry] = deque()
         """These move to ``messages`` only when a reader is waiting: retries, and all in backoff."""
@@ -110,6 +117,10 @@ class Buffer:
     def taken(self) -> int:
         """How many messages readers have taken so far."""
         return self.added - len(self.messages) - len(self.withheld)
+
+    def is_throttled(self, now: float) -> bool:
+        """Tell whether ``rate`` keeps the readers from taking a message now."""
+        return self.rate is not None and now < self.rate.next_at
 
     def waits(self) -> list[Wait]:
         """Return the waits that have not ended."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, cast
+from typing import cast
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
@@ -21,44 +21,18 @@ from simplensq.consumer.discovery import Connector, Discovery
 from simplensq.consumer.ending import Ending
 from simplensq.consumer.in_flight import message_ids
 from simplensq.consumer.ioloop import Handler, IOLoop
+from simplensq.consumer.observer import Observer
 from simplensq.consumer.options import Options
 from simplensq.consumer.poller import LookupdPoller
 from simplensq.consumer.rdy import Window
 from simplensq.consumer.retries import Retries
+from simplensq.consumer.stats import NodeStats, State, Stats
 from simplensq.errors import NSQError
 from simplensq.logs import log
 from simplensq.net import connection as net
 from simplensq.net.dialer import FAILURES, Dialer
 
 _SEEN_EMPTY = 1.0  # Seconds for which a node must have had nothing, if it then closes by itself.
-
-
-class NodeStats(NamedTuple):
-    """The state of a subscription's connection for one topic on one node."""
-
-    address: str
-    topic: str
-    state: str
-    """``connecting``, ``connected``, ``waiting`` (to reconnect), ``given up`` or ``closed``."""
-    in_flight: int
-    error: NSQError | None
-    """Why it is not connected. If it is connected, that the node could not store a message."""
-
-
-class Stats(NamedTuple):
-    """A subscription's counts."""
-
-    received: int
-    """Messages that the loop has taken."""
-    finished: int
-    requeued: int
-    """Messages that the user has requeued. Prefetch that was handed back is not counted."""
-    late: int
-    """Acknowledgements that came after the message's timeout or the end of its connection."""
-    in_flight: int
-    """Messages that nsqd is waiting to hear about, prefetched ones included."""
-    prefetched: int
-    nodes: tuple[NodeStats, ...]
 
 
 class Shared:
@@ -87,13 +61,18 @@ class Consumer(Handler):
     """
 
     def __init__(
-        self, options: Options, shared: Shared, publish: Callable[[str, bytes], None]
+        self,
+        options: Options,
+        shared: Shared,
+        publish: Callable[[str, bytes], None],
+        observer: Observer | None = None,
     ) -> None:
         self.options = options
+        self.observer = observer or Observer()
         self.shared = shared
         self._ioloop = ioloop = shared.ioloop
         self._settings = shared.dialer.settings
-        self.buffer = Buffer()
+        self.buffer = Buffer(options.rate)
         self.dedupe = Dedupe(options.dedupe_key, ioloop) if options.dedupe_key else None
         self._retries = Retries(options.max_attempts, options.retry_delays)
         self.acks = Acks(
@@ -114,6 +93,7 @@ class Consumer(Handler):
         self._reset()
         process.reset_after_fork(self)
         process.close_at_exit(self)
+        self.observer.opened(self.read_stats)
 
     def after_fork(self) -> None:
         self.buffer.withdraw(lambda *_: True)
@@ -177,6 +157,7 @@ class Consumer(Handler):
         self._ioloop.join_if_unused()
 
     def stats(self) -> Stats:
+        """Have the I/O thread read the stats, so that they count every acknowledgement so far."""
         process.check_fork()
         if self.phase in (Phase.RUNNING, Phase.CLOSING) and not self._ioloop.is_current():
             reply: SimpleQueue[Stats] = SimpleQueue()
@@ -185,7 +166,41 @@ class Consumer(Handler):
             if self.phase in (Phase.RUNNING, Phase.CLOSING):
                 with suppress(Empty):
                     return threads.wait_for(reply, monotonic() + self._settings.timeout)
-        return self._read_stats()
+        return self.read_stats()
+
+    def read_stats(self) -> Stats:
+        """Any thread may call this. It may miss the acknowledgements of the last few ms."""
+        in_flight: dict[Target, int] = {}
+        errors: dict[Target, NSQError | None] = {}
+        for window, connection in self._connections.copy().items():
+            target = connection.target
+            in_flight[target] = in_flight.get(target, 0) + window.in_flight
+            errors[target] = errors.get(target) or connection.write_error
+        nodes = tuple(
+            NodeStats(
+                str(target.address),
+                target.topic,
+                node.state,
+                in_flight.get(target, 0),
+                node.error or errors.get(target),
+            )
+            for target, node in self._discovery.nodes.copy().items()
+        )
+        counts, now = self._delivery.in_flight, monotonic()
+        began_at = counts.oldest_work_began_at()
+        return Stats(
+            received=self.buffer.taken,
+            finished=counts.finished,
+            requeued=counts.requeued,
+            late=self.acks.late,
+            in_flight=len(counts.table),
+            prefetched=len(self.buffer),
+            nodes=nodes,
+            state=self._state(now, is_busy=bool(counts.table) or began_at < math.inf),
+            busy_for=max(now - began_at, 0.0),
+            dead_lettered=counts.dead_lettered,
+            returned=counts.returned,
+        )
 
     def turn(self, now: float, ready: list[object]) -> float:
         if self.phase is Phase.DETACHED and self in self._ioloop:
@@ -199,7 +214,7 @@ class Consumer(Handler):
         elif self.phase in (Phase.RUNNING, Phase.CLOSING):
             due = self._close(now, cast("list[Connection]", ready))
         for _ in range(min(requests, len(self._stats_requests))):
-            self._stats_requests.popleft().put(self._read_stats())
+            self._stats_requests.popleft().put(self.read_stats())
         return due
 
     def fail(self, error: Exception) -> None:
@@ -227,7 +242,14 @@ class Consumer(Handler):
         self._discovery = Discovery(
             self.options, shared.dialer, shared.poller, shared.connector, self.wake
         )
-        self._delivery = Delivery(self.options, self.buffer, self.acks, shared.held, self._retries)
+        self._delivery = Delivery(
+            self.options,
+            self.buffer,
+            self.acks,
+            shared.held,
+            self._retries,
+            self.observer.message_type,
+        )
         self._ending = Ending(
             self.options, self._delivery, self._discovery, self._retries, self._settings.timeout
         )
@@ -407,34 +429,18 @@ class Consumer(Handler):
         for wait in self.buffer.waits():
             wait.end(error or Signal.END)
         while self._stats_requests:
-            self._stats_requests.popleft().put(self._read_stats())
+            self._stats_requests.popleft().put(self.read_stats())
         if phase is Phase.CLOSED:
+            self.observer.closed(self.read_stats())
             self._closed.put(None)
 
-    def _read_stats(self) -> Stats:
-        in_flight: dict[Target, int] = {}
-        errors: dict[Target, NSQError | None] = {}
-        for window, connection in self._connections.copy().items():
-            target = connection.target
-            in_flight[target] = in_flight.get(target, 0) + window.in_flight
-            errors[target] = errors.get(target) or connection.write_error
-        nodes = tuple(
-            NodeStats(
-                str(target.address),
-                target.topic,
-                node.state,
-                in_flight.get(target, 0),
-                node.error or errors.get(target),
-            )
-            for target, node in self._discovery.nodes.copy().items()
-        )
-        counts = self._delivery.in_flight
-        return Stats(
-            self.buffer.taken,
-            counts.finished,
-            counts.requeued,
-            self.acks.late,
-            len(counts.table),
-            len(self.buffer),
-            nodes,
-        )
+    def _state(self, now: float, is_busy: bool) -> State:
+        if self.phase is not Phase.RUNNING or not self._discovery.is_reachable():
+            return "disconnected"
+        if self.buffer.is_paused:
+            return "paused"
+        if self._ending.is_stalled(now):
+            return "stalled"
+        if self._delivery.is_backing_off:
+            return "backing off"
+        return "working" if is_busy or self.buffer.is_throttled(now) else "idle"

@@ -37,7 +37,7 @@ class Status(enum.Enum):
     DONE = enum.auto()
     """It has reached its ``limit``."""
     HELD_BACK = enum.auto()
-    """It is paused or backing off, or other workers are still busy."""
+    """It is paused, backing off or at its rate, or other workers are still busy."""
     STALLED = enum.auto()
     """None can come until some message is acknowledged."""
     EMPTY = enum.auto()
@@ -48,13 +48,21 @@ class Delivery:
     """A turn is ``begin_turn``, any ``receive``, ``plan``, the writes, and ``end_turn``."""
 
     def __init__(
-        self, options: Options, buffer: Buffer, acks: Acks, held: Held, retries: Retries
+        self,
+        options: Options,
+        buffer: Buffer,
+        acks: Acks,
+        held: Held,
+        retries: Retries,
+        message_type: type[Message],
     ) -> None:
         self._options = options
         self._buffer = buffer
         self._acks = acks
         self.allocator = Allocator()
-        self.in_flight = InFlight(acks, held, buffer, self.allocator, retries, options.auto_touch)
+        self.in_flight = InFlight(
+            acks, held, buffer, self.allocator, retries, options.auto_touch, message_type
+        )
         self.due = math.inf
         """When the next turn is needed, if nothing happens before."""
         self._prefetch = Prefetch(min(options.max_in_flight, _BUFFER_COUNT))
@@ -71,6 +79,10 @@ class Delivery:
         self._waits: list[Wait] = []
         self._wanted_now = 0
         self._releasing: list[Entry] = []
+
+    @property
+    def is_backing_off(self) -> bool:
+        return self._backoff.is_active
 
     def add(self, connection: Connection) -> None:
         self.allocator.add(connection.window)
@@ -146,6 +158,9 @@ class Delivery:
             wanted, is_quick = self._plan_prefetch()
 
         buffered = len(buffer.messages) + len(self._releasing)
+        if buffer.rate:  # Fetch only what the loop may take by the time that it arrives.
+            allowance = buffer.rate.allowance(now, self.allocator.delay) - buffered
+            wanted, is_quick = min(wanted, allowance), False
         # A quarter is kept in reserve for what is on its way when bodies suddenly grow.
         fits = max(int((_BUFFER_SIZE * 0.75 - buffer.size) / self._body_size), not buffered)
         room = min(self._room(now), self.in_flight.keep_alive.limit - len(self.in_flight.table))
@@ -183,6 +198,11 @@ class Delivery:
             self.due = buffer.return_at
         if self._sweep_at < self.due and table:
             self.due = self._sweep_at
+        if buffer.rate:
+            buffer.wake_on_wait = True
+            if buffer.is_throttled(now):
+                self.due = min(self.due, buffer.rate.due(now))
+                served = []
         for wait in served:  # Any earlier, and the loop would ask for a turn that it does not need.
             wait.end(Signal.MESSAGES)
         return status
@@ -259,7 +279,7 @@ class Delivery:
             )
         idle_readers = sum(not wait.has_batch for wait in self._waits)
         is_empty = idle_readers >= min(buffer.quorum, len(self._readers))
-        return Status.EMPTY if is_empty else Status.HELD_BACK
+        return Status.EMPTY if is_empty and not buffer.is_throttled(now) else Status.HELD_BACK
 
     def _left_under_limit(self) -> float:
         limit, buffer = self._options.limit, self._buffer

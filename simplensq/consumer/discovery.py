@@ -265,7 +265,7 @@ class Discovery:
     def is_reachable(self) -> bool:
         """Tell whether a node is connected, or lookupd has said that there is none to connect."""
         if self.nodes:
-            return any(node.state == "connected" for node in self.nodes.values())
+            return any(node.state == "connected" for node in self.nodes.copy().values())
         return bool(self._lookups.answers(self._began_at))
 
     def take_unchecked(self) -> list[str]:

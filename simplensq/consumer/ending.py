@@ -107,18 +107,25 @@ class Ending:
                 taken,
             )
 
+    def is_stalled(self, now: float) -> bool:
+        """Tell whether the loop is waiting because it does not acknowledge what it has taken."""
+        is_passing = now < self._stall_counts_at() or self._in_flight.keep_alive.is_active
+        return not is_passing and self._delivery.count_passed() > 0
+
+    def _stall_counts_at(self) -> float:
+        return max(self._stalled_since, self._in_flight.acknowledged_at) + _STALL
+
     def _warn_of_stall(self, now: float) -> float:
-        in_flight = self._in_flight
         if self._has_warned_of_stall:
             return math.inf
-        if now < (due := max(self._stalled_since, in_flight.acknowledged_at) + _STALL):
+        if now < (due := self._stall_counts_at()):
             return due
-        if self._delivery.count_passed() and not in_flight.keep_alive.is_active:
+        if self.is_stalled(now):
             self._has_warned_of_stall = True
             self._log.warning(
                 "the loop is stalled: %d unacknowledged messages fill max_in_flight (%d) or "
                 "nsqd's --max-rdy-count. Finish or requeue each message",
-                len(in_flight.table),
+                len(self._in_flight.table),
                 self._options.max_in_flight,
             )
         return math.inf

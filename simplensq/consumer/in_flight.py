@@ -68,6 +68,7 @@ class InFlight:
         allocator: Allocator,
         retries: Retries,
         auto_touch: bool,
+        message_type: type[Message] = Message,
     ) -> None:
         self._acks = acks
         self._held = held
@@ -75,9 +76,10 @@ class InFlight:
         self._allocator = allocator
         self._retries = retries
         self._auto_touch = auto_touch
+        self._message_type = message_type
         self.table: dict[str, Arrival] = {}
         self.keep_alive = KeepAlive()
-        self.finished = self.requeued = 0
+        self.finished = self.requeued = self.dead_lettered = self.returned = 0
         self.acknowledged_at = -math.inf
         self.changed_at = -math.inf
         """When a message last came from nsqd's queue, or went back to it."""
@@ -94,7 +96,8 @@ class InFlight:
         """Record the messages of one read, and return those that are for the loop."""
         ids, self.changed_at = message_ids(connection, read), now
         arrival = Arrival(connection, self._acks, ids, read.stamps, now)
-        entries = list(zip(map(Message, zip(ids, read.bodies, strict=True)), repeat(arrival)))
+        messages = map(self._message_type, zip(ids, read.bodies, strict=True))
+        entries = list(zip(messages, repeat(arrival)))
         self._allocator.received(connection.window, now, len(ids))
         count = len(self.table)
         recorded = list(map(self.table.setdefault, ids, repeat(arrival)))
@@ -134,6 +137,7 @@ class InFlight:
                 self.keep_alive.acknowledged(now, ack.expired.received_at)
             if ack.action is not Action.REQUEUE:
                 successes += ack.action is Action.FINISH
+                self.dead_lettered += ack.action is Action.DEAD_LETTER
                 self._finish([ack.message_id])
             elif (tries := self._requeue_for_user(ack, now)) and ack.is_failure:
                 failures += tries == 1
@@ -145,6 +149,7 @@ class InFlight:
         for message, _ in entries:
             if not (arrival := self._remove(message.id)):
                 continue
+            self.returned += 1
             if arrival.connection.write_error:
                 self._allocator.allow_for(arrival.connection.window, now)
             else:
@@ -216,7 +221,7 @@ class InFlight:
 
     def release_all(self, now: float) -> dict[Connection, list[str]]:
         """Send the acknowledgements given so far, and return the other ids by connection."""
-        self._buffer.withdraw(lambda *_: True)
+        self.returned += len(self._buffer.withdraw(lambda *_: True))
         for key in self.table:  # This comes first, so that no acknowledgement can slip between.
             self._held.expire(key, self._acks)
         self.collect(now)
@@ -225,6 +230,20 @@ class InFlight:
             if arrival := self._remove(key):
                 unacknowledged.setdefault(arrival.connection, []).append(key)
         return unacknowledged
+
+    def oldest_work_began_at(self) -> float:
+        """Return since when the user has had the oldest message, or infinity if there is none.
+
+        Nothing notes when a message is taken. That was no earlier than its arrival, and no earlier
+        than the end of its loop's last wait.
+        """
+        held = self._held.messages
+        began_at = {key: each.received_at for key, each in self.table.copy().items() if key in held}
+        began_at.update(self._adopted.copy())
+        for reader in self._buffer.readers.copy():
+            for message in reader.in_hand:
+                began_at[message.id] = max(message._arrival.received_at, reader.clock[1])
+        return min(began_at.values(), default=math.inf)
 
     def _review_passed(
         self, now: float, readers: list[Reader], msg_timeout: float

@@ -28,6 +28,7 @@ class Options:
         limit: int | None,
         idle_timeout: float | None,
         max_in_flight: int,
+        rate: float | None,
         auto_touch: bool,
         backoff: Backoff | None,
         max_attempts: int | None,
@@ -51,6 +52,7 @@ class Options:
             checks.seconds("idle_timeout", idle_timeout)
         self.idle_timeout = idle_timeout
         self.max_in_flight = checks.integer("max_in_flight", max_in_flight)
+        self.rate = None if rate is None else checks.rate("rate", rate)
         self.sample_rate = checks.integer("sample_rate", sample_rate, least=0, most=99)
         checks.instance("auto_touch", auto_touch, bool, "True or False")
         self.auto_touch = auto_touch

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import cast
 
 from simplensq import checks, process, threads
 from simplensq.clock import monotonic
-from simplensq.consumer import workers as worker_loops
-from simplensq.consumer.buffer import Reader, Signal, Wait
-from simplensq.consumer.consumer import Consumer, Phase, Stats
+from simplensq.consumer.buffer import Entry, Reader, Signal, Wait
+from simplensq.consumer.consumer import Consumer, Phase
 from simplensq.consumer.retries import Verdict
+from simplensq.consumer.stats import Stats
+from simplensq.consumer.workers import Handler, Worker, work, work_on_threads
 from simplensq.message import Batch, Message
 
 _ALONE = (Verdict.LAST_TRY, Verdict.SUSPECT)
@@ -46,6 +48,13 @@ class Subscription:
         message = next(loop)
         self._suspended.append(loop)
         return message
+
+    def __repr__(self) -> str:
+        stats = self._consumer.read_stats()  # A debugger may have stopped the I/O thread.
+        return (
+            f"<Subscription to {self._consumer.options}: {stats.state}, "
+            f"{stats.received} received, {stats.finished} finished, {stats.in_flight} in flight>"
+        )
 
     def __enter__(self) -> Subscription:
         return self
@@ -80,22 +89,63 @@ class Subscription:
 
         return self._loops.messages(Reader(), notify)
 
-    def run(self, handler: Callable[[Message], object], *, workers: int = 1) -> None:
-        """Call ``handler(message)`` until the loop ends, on ``workers`` threads if more than one.
+    def run(
+        self,
+        handler: Callable[[Message], object],
+        *,
+        workers: int = 1,
+        processes: int | None = None,
+        time_limit: float | None = None,
+    ) -> None:
+        """Call ``handler(message)`` until the loop ends.
 
-        A message is finished when the handler returns. If it raises, that is logged and the
-        message is requeued. If it returns a coroutine or a generator, it has not done its work:
-        the message is requeued, and ``TypeError`` is raised.
+        A message is finished when the handler returns. If it raises :class:`Reject`, the message
+        is rejected. Any other exception is logged, and the message is requeued. If it returns a
+        coroutine or a generator, it has not done its work: the message is requeued, and
+        ``TypeError`` is raised.
+
+        :param workers: Run the handler on this many threads. With 1, it runs on the caller's.
+        :param processes: Run the handler in this many spawned processes instead, so it must be
+            picklable. A process that dies fails its one message with ``ChildProcessError``, and
+            is replaced.
+        :param time_limit: With ``processes``: kill a process that has spent this many seconds on
+            one message, which then fails with ``TimeoutError``.
         """
         checks.function("handler", handler)
-        if checks.integer("workers", workers) == 1:
-            worker_loops.work(self, handler)
-            return
+        checks.integer("workers", workers)
+        if time_limit is not None:
+            checks.timeout("time_limit", time_limit)
+            if processes is None:
+                raise ValueError("time_limit needs processes, because a thread cannot be killed")
+        if processes is not None:
+            if workers != 1:
+                raise ValueError("give workers (threads) or processes, not both")
+            self._run_in_processes(handler, checks.integer("processes", processes), time_limit)
+        elif workers == 1:
+            work(self, self._observed(handler))
+        else:
+            handler = self._observed(handler)
+            readers = [Reader() for _ in range(workers)]
+            self._run_on_threads([Worker(r, self._loops.messages(r), handler) for r in readers])
+
+    def _observed(self, handler: Handler) -> Handler:
+        return self._consumer.observer.wrap(handler)
+
+    def _run_in_processes(self, handler: Handler, count: int, time_limit: float | None) -> None:
+        from simplensq.consumer.processes import start_workers
+
+        with start_workers(handler, count, time_limit) as processes:
+            workers = []
+            for each in processes:
+                loop = each.feed(self._loops.messages(reader := Reader()))
+                workers.append(Worker(reader, loop, self._observed(each.run_handler)))
+            self._run_on_threads(workers)
+
+    def _run_on_threads(self, workers: list[Worker]) -> None:
         self._suspended.clear()
-        readers = [Reader() for _ in range(workers)]
-        self._consumer.buffer.quorum = workers
+        self._consumer.buffer.quorum = len(workers)
         try:
-            worker_loops.work_on_threads({r: self._loops.messages(r) for r in readers}, handler)
+            work_on_threads(workers)
         finally:
             self._consumer.buffer.quorum = 1
 
@@ -118,7 +168,7 @@ class Subscription:
 
     @property
     def stats(self) -> Stats:
-        """The counts so far, and the state of each node."""
+        """The counts so far, and the state of the subscription and of each node."""
         return self._consumer.stats()
 
 
@@ -144,7 +194,7 @@ class _Loops:
     ) -> Generator[Message, None, None]:
         """Yield messages. With ``notify``, yield None in place of waiting."""
         buffer, held, may_skip = self._buffer, self._held, self._may_skip
-        take, signals = buffer.messages.popleft, SimpleQueue[None]()
+        take, signals = self._choose_take(), SimpleQueue[None]()
         try:
             self._enter(reader)
             while True:
@@ -170,12 +220,12 @@ class _Loops:
             self._leave(reader)
 
     def batches(self, size: int, wait: float) -> Iterator[Batch]:
-        held, reader = self._held, Reader()
+        held, reader, batch_type = self._held, Reader(), self._consumer.observer.batch_type
         try:
             self._enter(reader)
             while gathered := self._gather(reader, size, wait):
                 # Some may have timed out, or lost their connection, while the rest came.
-                batch = Batch([m for m in gathered if held.get(m[0]) is m])
+                batch = batch_type([m for m in gathered if held.get(m[0]) is m])
                 if len(batch) < len(gathered):
                     self._count_skipped(len(gathered) - len(batch))
                 if len(batch) > 1 and self._consumer.options.max_attempts == 1:
@@ -188,7 +238,7 @@ class _Loops:
 
     def _gather(self, reader: Reader, size: int, longest_wait: float) -> list[Message]:
         buffer, held, may_skip = self._buffer, self._held, self._may_skip
-        take, signals = buffer.messages.popleft, SimpleQueue[None]()
+        take, signals = self._choose_take(), SimpleQueue[None]()
         reader.batch = batch = list[Message]()
         deadline = math.inf
         while True:
@@ -217,6 +267,21 @@ class _Loops:
                     threads.wait_for(signals, deadline)
             if not self._end_wait(reader, wait):
                 return batch
+
+    def _choose_take(self) -> Callable[[], Entry]:
+        """Return a function that takes a message, or raises IndexError if none may be taken."""
+        buffer, rate = self._buffer, self._buffer.rate
+        if rate is None:
+            return buffer.messages.popleft
+
+        def take_at_rate() -> Entry:
+            if buffer.is_throttled(now := monotonic()):
+                raise IndexError
+            entry = buffer.messages.popleft()
+            rate.taken(now)
+            return entry
+
+        return partial(self._consumer.shared.ioloop.call_locked, take_at_rate)
 
     def _skip(self, message: Message) -> bool:
         """Acknowledge the message in place of the user, if it is hopeless or a repeat."""
@@ -255,7 +320,12 @@ class _Loops:
         must_wake = buffer.wake_on_wait
         if buffer.is_stopped or reader.is_cancelled or consumer.phase is Phase.CLOSED:
             wait.outcome = Signal.END
-        elif buffer.messages and buffer.is_open and now < buffer.fresh_until:
+        elif (
+            buffer.messages
+            and buffer.is_open
+            and now < buffer.fresh_until
+            and not buffer.is_throttled(now)
+        ):
             wait.outcome = Signal.MESSAGES
         elif must_wake or buffer.messages:
             consumer.start()

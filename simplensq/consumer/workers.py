@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from simplensq import checks, threads
 from simplensq.consumer.buffer import Reader
@@ -12,6 +13,12 @@ from simplensq.message import Message
 
 Handler = Callable[[Message], object]
 Loop = Generator[Message, None, None]
+
+
+class Worker(NamedTuple):
+    reader: Reader
+    loop: Loop
+    handler: Handler
 
 
 def handle(message: Message, handler: Handler) -> None:
@@ -36,7 +43,7 @@ def work(messages: Iterable[Message], handler: Handler) -> None:
         handle(message, handler)
 
 
-def work_on_threads(loops: Mapping[Reader, Loop], handler: Handler) -> None:
+def work_on_threads(workers: Sequence[Worker]) -> None:
     """Run each loop on a thread of its own. A loop takes a message only when it is free.
 
     An interrupt, or an exception that ends one loop, ends them all. It is raised once their
@@ -44,27 +51,27 @@ def work_on_threads(loops: Mapping[Reader, Loop], handler: Handler) -> None:
     """
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
-    def work_until_cancelled(reader: Reader) -> None:
+    def work_until_cancelled(reader: Reader, loop: Loop, handler: Handler) -> None:
         outcome = None
         try:
-            for message in loops[reader]:
+            for message in loop:
                 handle(message, handler)
                 if reader.is_cancelled:
                     break
         except BaseException as error:
             outcome = error
-        loops[reader].close()
+        loop.close()
         outcomes.put(outcome)
 
     tasks = []
     try:
-        for reader in loops:
-            tasks.append(threads.spawn("worker", work_until_cancelled, reader))
-        for _ in loops:
+        for worker in workers:
+            tasks.append(threads.spawn("worker", work_until_cancelled, *worker))
+        for _ in workers:
             if error := threads.wait_for(outcomes):
                 raise error
     finally:
-        for reader in loops:
-            reader.cancel()
+        for worker in workers:
+            worker.reader.cancel()
         for task in tasks:
             task.join()

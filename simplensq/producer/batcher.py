@@ -7,7 +7,7 @@ Each batch is first sent without waiting. If that goes wrong in any way, it fall
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from simplensq.clock import monotonic
@@ -67,11 +67,18 @@ class Batcher:
 
     It gives up once nothing has been confirmed for the timeout, and the messages then go to the
     spool if there is one. One thread at a time may use it, and an interrupt ends its use.
+
+    :param on_outcome: Called with a topic, a count of messages, and their error or None.
     """
 
     def __init__(
-        self, pool: Pool, spool: Spool | None = None, timeout: float | None = None
+        self,
+        pool: Pool,
+        spool: Spool | None = None,
+        timeout: float | None = None,
+        on_outcome: Callable[[str, int, NSQError | None], object] | None = None,
     ) -> None:
+        self._on_outcome = on_outcome
         self._pool = pool
         self._spool = spool
         self._timeout = timeout or pool.timeout
@@ -218,6 +225,8 @@ class Batcher:
 
     def _succeed(self, batch: _Batch) -> None:
         self.confirmed += len(batch.bodies)
+        if self._on_outcome:
+            self._on_outcome(batch.topic, len(batch.bodies), None)
         self._renew_deadline()
 
     def _fail(self, batch: _Batch, error: NSQError) -> None:
@@ -245,6 +254,8 @@ class Batcher:
 
     def _record(self, batch: _Batch, error: NSQError) -> None:
         self.failures.append(Failure(batch, error))
+        if self._on_outcome:
+            self._on_outcome(batch.topic, len(batch.bodies), error)
         if self.cause is None or error is self._outage:
             self.cause = error
 
