@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 
-from benchmarks.commands import PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE
+from benchmarks.commands import MOVE, PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE
 from benchmarks.environments import PEERS
 
 KIB, MIB = 1024, 1024 * 1024
@@ -144,8 +144,28 @@ _GOAL_CASES = [
         "batches(1000), run() and run(workers=4) against the plain loop",
         entries=("simplensq", "simplensq:batches", "simplensq:run", "simplensq:run4"),
     ),
+    _drain(
+        "telemetry",
+        "The plain loop with and without metrics",
+        entries=("simplensq", "simplensq:telemetry"),
+    ),
+    _fixed(
+        "processes",
+        "run(processes=2) against one worker, for 5 ms of CPU each",
+        entries=("simplensq:one_worker", "simplensq:processes"),
+        pause=0.005,
+        count=400,
+    ),
+    _fixed(
+        "processes-empty",
+        "run(processes=2) against a loop that feeds a ProcessPoolExecutor, for an empty handler",
+        entries=("simplensq:executor", "simplensq:processes"),
+        count=30_000,
+    ),
     Case("pub", "Command line: publish lines", "publish_lines", [*PUBLISH_LINES], seconds=3),
-    _drain("sub", "Command line: print lines", entries=("simplensq", *PRINT_LINES), seconds=3),
+    _drain(
+        "sub", "Command line: print or move", entries=("simplensq", *PRINT_LINES, *MOVE), seconds=3
+    ),
     Case(
         "request",
         "Bus.request against two bare confirmed publishes",

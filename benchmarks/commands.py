@@ -85,6 +85,8 @@ PRINT_LINES = {
         f"--max-in-flight={MAX_IN_FLIGHT}",
     ],
 }
+_MOVE = f"{_CLI} move {{topic}} {CHANNEL} --to {{topic}}.moved -n {{count}} --nsqd {{address}}"
+MOVE = {"simplensq:move": [*_MOVE.split(), "--nsqd-http={http}"]}
 
 
 def fill_in(

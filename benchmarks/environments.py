@@ -74,4 +74,4 @@ class Environments:
 def _own_requirements() -> list[str]:
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    return setup["options"]["install_requires"].strip().splitlines()
+    return [*setup["options"]["install_requires"].strip().splitlines(), "opentelemetry-sdk"]

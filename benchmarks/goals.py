@@ -141,6 +141,24 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     ):
         reading = _versus(case, "rate", "simplensq", entry)
         yield f"{title}: rate / plain loop", reading, AT_LEAST, 0.7
+    for title, case, entry, rival, limit in (
+        ("simplensq move: rate / plain loop", "sub", "move", "", 0.4),
+        ("Plain loop with telemetry: rate / without", "telemetry", "telemetry", "", 0.9),
+        ("run(processes=2), 5 ms: rate / one worker", "processes", "processes", ":one_worker", 1.7),
+        (
+            "run(processes=2), empty: rate / executor",
+            "processes-empty",
+            "processes",
+            ":executor",
+            1,
+        ),
+    ):
+        yield (
+            title,
+            _versus(case, "rate", f"simplensq{rival}", f"simplensq:{entry}"),
+            AT_LEAST,
+            limit,
+        )
     for case, tool, limit in ("pub", "to_nsq", 20), ("sub", "nsq_tail", 5):
         reading = _versus(case, "rate", tool, f"simplensq:{case}")
         yield f"simplensq {case}: rate / {tool}", reading, AT_LEAST, limit

@@ -33,6 +33,7 @@ class Servers:
         self._bodies = make_bodies(case.sizes)
         self._topics_used = 0
         self.addresses = [node.tcp_address for node in self._nodes]
+        self.http_addresses = [node.http_address for node in self._nodes]
         self.lookupd = ",".join(node.http_address for node in cluster.lookupds)
         self.ca_file = cluster.ca_file if case.transport == "tls" else ""
         self._loaded = self.addresses[:1] if case.all_on_one else self.addresses
@@ -106,8 +107,8 @@ class Servers:
                 if replies:
                     bare.confirm(sock, replies)
 
-    def published(self) -> int:
-        return sum(topic.message_count for topic in self._topics())
+    def published(self, topic: str = "") -> int:
+        return sum(each.message_count for each in self._topics(topic))
 
     def waiting(self) -> int:
         return sum(channel.depth for channel in self._channels())
@@ -121,8 +122,8 @@ class Servers:
     def cpu_seconds(self) -> float:
         return sum(map(cpu_seconds, self._pids))
 
-    def _topics(self) -> Sequence[TopicStats]:
-        only = self.topic if self._case.topics == 1 else None
+    def _topics(self, name: str = "") -> Sequence[TopicStats]:
+        only = name or self.topic if self._case.topics == 1 else None
         return [topic for node in self._nodes for topic in node.admin.stats(only).topics]
 
     def _channels(self) -> Sequence[ChannelStats]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -46,6 +47,8 @@ class Trial:
         self._await_backlog(total)
         if self.entry in commands.PRINT_LINES:
             return self._print_lines()
+        if self.entry in commands.MOVE:
+            return self._move()
         with self._route() as (addresses, relayed), self._contender(addresses) as child:
             figures = self._measure(child)
             self._await_finished(child, total)
@@ -180,6 +183,15 @@ class Trial:
             _expect("finished", self.servers.finished(), self.count)
         return figures
 
+    def _move(self) -> Figures:
+        command = self._command(commands.MOVE, http=self.servers.http_addresses[0])
+        nsqd_before = self.servers.cpu_seconds()
+        with Child(command, self.case.time_limit, stdout=subprocess.DEVNULL) as child:
+            figures = self._figures(child.wait_for_exit(), nsqd_before)
+        _expect("published", self.servers.published(f"{self.servers.topic}.moved"), self.count)
+        _expect("finished", self.servers.finished(), self.count)
+        return figures
+
     def _contender(self, addresses: list[str], work: str = "") -> Child:
         job = json.dumps(dataclasses.asdict(self._job(addresses, work)))
         return Child([self.python, "-m", "benchmarks.contenders", job], self.case.time_limit)
@@ -228,9 +240,10 @@ class Trial:
         return self._figures(child.read_report(), nsqd_before) | {"peak_mib": child.peak_mib()}
 
     def _figures(self, report: dict[str, Any], nsqd_before: float) -> Figures:
+        timed = report.get("count") or self.count
         return {
-            "rate": self.count / report["seconds"],
-            "cpu_us": 1e6 * report["cpu"] / self.count,
+            "rate": timed / report["seconds"],
+            "cpu_us": 1e6 * report["cpu"] / timed,
             "nsqd_us": 1e6 * (self.servers.cpu_seconds() - nsqd_before) / self.count,
         }
 

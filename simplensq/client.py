@@ -28,7 +28,7 @@ from simplensq.producer.arguments import (
 from simplensq.producer.batcher import Batcher, unconfirmed_error
 from simplensq.producer.pipeline import Pipeline
 from simplensq.producer.pool import Call, Pool
-from simplensq.settings import Compression, Settings, Strategy
+from simplensq.settings import SPOOL_LIMIT, Compression, Settings, Strategy, add_environment
 from simplensq.wire import commands
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Client:
         topology_region: str | None = None,
         topology_zone: str | None = None,
         spool: str | os.PathLike[str] | None = None,
-        spool_limit: int = 1 << 30,
+        spool_limit: int = SPOOL_LIMIT,
         telemetry: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
@@ -174,13 +174,7 @@ class Client:
         or ``lookupd`` is given), ``NSQ_AUTH_SECRET`` and ``NSQ_LOOKUPD_TOKEN``. An empty variable
         counts as unset.
         """
-        variables = {"auth_secret": "NSQ_AUTH_SECRET", "lookupd_token": "NSQ_LOOKUPD_TOKEN"}
-        if options.get("nsqd") is None and options.get("lookupd") is None:
-            variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
-        for option, variable in variables.items():
-            if options.get(option) is None:
-                options[option] = os.environ.get(variable, "").strip() or None
-        return cls(**options)
+        return cls(**add_environment(options))
 
     def for_node(self, nsqd: str) -> Client:
         """Return a new client with the same options, for this one node. Close it separately.

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from simplensq import checks
 from simplensq.backoff import Backoff
@@ -18,6 +18,20 @@ if TYPE_CHECKING:
 
 Compression = Literal["snappy", "deflate"]
 Strategy = Literal["round_robin", "random", "failover"]
+
+SPOOL_LIMIT = 1 << 30
+
+
+def add_environment(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options, with those that are missing or None taken from the environment."""
+    variables = {"auth_secret": "NSQ_AUTH_SECRET", "lookupd_token": "NSQ_LOOKUPD_TOKEN"}
+    if options.get("nsqd") is None and options.get("lookupd") is None:
+        variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
+    return options | {
+        option: os.environ.get(variable, "").strip() or None
+        for option, variable in variables.items()
+        if options.get(option) is None
+    }
 
 
 class Settings:

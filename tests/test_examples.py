@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from collections import Counter
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
+from simplensq.testing.ports import reserve
 from tests.support import drain, eventually, numbered, output_of, totals
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -33,6 +38,12 @@ def cluster(make_cluster, backend):
     if backend == "compose":
         pytest.skip("the examples use fixed topic names, so they need servers of their own")
     return make_cluster(nsqds=2)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
 
 
 def test_every_example_has_a_test():
@@ -94,6 +105,63 @@ def test_threaded_worker(cluster):
         worker.send_signal(signal.SIGTERM)
     _, log = worker.communicate(timeout=20)
     assert (worker.returncode, log.count("resized cat.png")) == (0, 20)
+
+
+def test_worker_service(cluster, tmp_path, cleanup):
+    """The handler gets one more fault, which kills its process, and is then fixed."""
+    source = (EXAMPLES / "worker_service.py").read_text()
+    assert len(source.splitlines()) < 60
+    counting = "    print(sum("
+    faulty = source.replace(counting, f"    if limit == 13:\n        os._exit(9)\n{counting}")
+    fixed = source.replace(counting, f"    limit = min(limit, 100)\n{counting}")
+    fixed = fixed.replace("json.loads(message.body)", "json.loads(message.body.lower())")
+    nsq, (port,) = cluster.client(), reserve(1, cleanup)
+    bad = {'{"LIMIT": 3}': "Reject", '{"limit": 1e15}': "TimeoutError"}
+    bad['{"limit": 13}'] = "ChildProcessError"
+
+    def get(path):
+        with urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as response:
+            return response.read().decode()
+
+    def is_drained():
+        counts = totals(cluster, "jobs", "primes")
+        return counts and not counts["depth"] + counts["in_flight"] + counts["deferred"]
+
+    def serve(source):
+        (tmp_path / "service.py").write_text(source)
+        options = {"HOST": "127.0.0.1", "PORT": str(port), "TIME_LIMIT": "0.5"}
+        return start(tmp_path / "service", cluster=cluster, **options)
+
+    def stop(service):
+        service.send_signal(signal.SIGTERM)
+        return output_of(service).split()
+
+    nsq.publish_many("jobs", [*bad, *['{"limit": 10}'] * 50])
+    service = serve(faulty)
+    try:
+        eventually(is_drained, timeout=40)
+        assert get("/healthz") in ("idle", "working")
+        assert re.search(
+            r"^simplensq_dead_lettered_messages_total\{.*\} 3.0$", get("/metrics"), re.M
+        )
+        nsq.publish_many("jobs", ['{"limit": 20000}'] * 40)
+    finally:
+        printed = stop(service)
+
+    servers = f"--lookupd={cluster.lookupds[0].http_address}"
+    command = partial(subprocess.check_output, stderr=subprocess.DEVNULL)
+    simplensq = [sys.executable, "-m", "simplensq"]
+    records = map(json.loads, command([*simplensq, "peek", "jobs.dead", "c", servers]).splitlines())
+    assert sorted((each["body"], each["error"]["type"]) for each in records) == sorted(bad.items())
+    command([*simplensq, "move", "jobs.dead", "c", "--to=jobs", "--unwrap", servers])
+    service = serve(fixed)
+    try:
+        eventually(is_drained, timeout=40)
+    finally:
+        printed += stop(service)
+    counts = Counter(printed)
+    assert (counts["4"], counts["1"], counts["5"], counts["25"] + counts["2262"]) == (50, 1, 1, 41)
+    assert totals(cluster, "jobs.dead")["depth"] == 0
 
 
 def test_two_services(cluster):

@@ -3,8 +3,11 @@
 import os
 import socket
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import simplensq
 from benchmarks.contenders.job import CHANNEL, LIST_LENGTH, Job
@@ -15,7 +18,7 @@ _LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus, simplensq.Spool
 
 def _client(job: Job) -> simplensq.Client:
     if job.transport == "plain":
-        return simplensq.Client(job.addresses)
+        return simplensq.Client(job.addresses, telemetry=job.work == "telemetry")
     if job.transport == "tls":
         import ssl
 
@@ -29,6 +32,21 @@ def consume(job: Job, meter: Meter) -> None:
         for message_id, body in nsq.subscribe(job.topic, CHANNEL):
             handle(body)
             nsq.finish(message_id)
+
+
+def telemetry(job: Job, meter: Meter) -> None:
+    """The plain loop, with the SDK collecting its metrics every second."""
+    from opentelemetry import metrics
+    from opentelemetry.sdk.metrics import MeterProvider, export
+
+    import simplensq.telemetry  # noqa: F401
+
+    with open(os.devnull, "w") as nowhere:
+        reader = export.PeriodicExportingMetricReader(
+            export.ConsoleMetricExporter(out=nowhere), 1000
+        )
+        metrics.set_meter_provider(MeterProvider([reader]))
+        consume(job, meter)
 
 
 def batches(job: Job, meter: Meter) -> None:
@@ -48,6 +66,48 @@ def run(job: Job, meter: Meter, workers: int = 1) -> None:
 
 def run4(job: Job, meter: Meter) -> None:
     run(job, meter, workers=4)
+
+
+def _compute(seconds: float, message: object) -> None:
+    if seconds:
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            pass
+
+
+def _time_finishes(messages: simplensq.Subscription, job: Job, meter: Meter) -> None:
+    """Time the work from its first finish, which leaves out the start of the processes."""
+
+    def watch() -> None:
+        while not (first := messages.stats.finished):
+            time.sleep(0.002)
+        meter.start()
+        while (last := messages.stats.finished) < job.count:
+            time.sleep(0.01)
+        meter.stop(last - first)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def processes(job: Job, meter: Meter, count: int | None = 2) -> None:
+    with _client(job) as nsq, nsq.subscribe(job.topic, CHANNEL) as messages:
+        _time_finishes(messages, job, meter)
+        messages.run(partial(_compute, job.pause), processes=count)
+
+
+def one_worker(job: Job, meter: Meter) -> None:
+    processes(job, meter, count=None)
+
+
+def executor(job: Job, meter: Meter) -> None:
+    from concurrent.futures import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(2) as pool, _client(job) as nsq:
+        pool.submit(int).result()
+        _time_finishes(messages := nsq.subscribe(job.topic, CHANNEL), job, meter)
+        for message in messages:
+            future = pool.submit(_compute, job.pause, message.body)
+            future.add_done_callback(lambda _, message=message: message.finish())
 
 
 def publish(job: Job, meter: Meter) -> None:

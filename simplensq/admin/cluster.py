@@ -51,6 +51,7 @@ class _Candidate(NamedTuple):
 class _Node(NamedTuple):
     tcp_address: str
     admin: NsqdAdmin
+    identity: str
 
 
 class _Servers(NamedTuple):
@@ -120,9 +121,9 @@ class ClusterAdmin:
         servers = self._find_servers()
         outcomes = _ask_all(servers.nodes, lambda node: node.admin.stats(topic))
         nodes = [
-            NodeStatus(node.tcp_address, None, outcome)
+            NodeStatus(node.tcp_address, None, outcome, node.identity)
             if isinstance(outcome, NSQError)
-            else NodeStatus(node.tcp_address, outcome, None)
+            else NodeStatus(node.tcp_address, outcome, None, node.identity)
             for node, outcome in outcomes.items()
         ] + servers.unreachable
         errors = servers.lookupd_errors + [node.error for node in nodes if node.error]
@@ -230,7 +231,7 @@ class ClusterAdmin:
             if isinstance(outcome, NSQError):
                 found.unreachable.append(NodeStatus(str(candidate.tcp or ""), None, outcome))
             else:
-                distinct.setdefault(*outcome)
+                distinct.setdefault(outcome.identity, outcome)
         return found._replace(nodes=[*distinct.values()])
 
     def _lookupds(self) -> list[LookupdAdmin]:
@@ -253,7 +254,7 @@ class ClusterAdmin:
             return [candidate]
         return [candidate._replace(tcp=each, ip=each.host) for each in self._resolver.members(tcp)]
 
-    def _identify(self, candidate: _Candidate) -> tuple[str, _Node]:
+    def _identify(self, candidate: _Candidate) -> _Node:
         try:
             if candidate.is_guess and candidate.tcp and candidate.tcp.is_unix:
                 raise ConnectError("a Unix socket does not show where nsqd's HTTP port is")
@@ -276,7 +277,7 @@ class ClusterAdmin:
                     f"{error} (give the HTTP address of nsqd {candidate.tcp} as nsqd_http)",
                 )
             raise
-        return repr([info.get(key) for key in _IDENTITY]), _Node(str(tcp), admin)
+        return _Node(str(tcp), admin, repr([info.get(key) for key in _IDENTITY]))
 
     def _nsqd_admin(self, url: str, ip: str | None) -> NsqdAdmin:
         tls = self._tls if url.startswith("https") else None

@@ -120,6 +120,8 @@ class NodeStatus:
     tcp_address: str
     stats: Stats | None
     error: NSQError | None
+    identity: str = ""
+    """It is equal for all the addresses of one running nsqd, and empty if that was not reached."""
 
     @property
     def health(self) -> str:

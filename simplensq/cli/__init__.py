@@ -20,6 +20,8 @@ _COMMANDS = {
     "pub": ("publish arguments, lines or a whole file", "pub orders --file orders.txt"),
     "sub": ("take messages from a channel and print them", "sub orders billing -n 100"),
     "tail": ("watch a topic, taking nothing from its consumers", "tail orders --json"),
+    "peek": ("print waiting messages and leave them there", "peek orders billing -n 5"),
+    "move": ("move a channel's messages to a topic", "move orders.dead c --to orders --unwrap"),
     "spool": ("show or send what pub kept through an outage", "spool status orders.db"),
     "stats": ("show the topics and channels of all nodes", "stats --watch"),
     "topic": ("create, delete, empty, pause or unpause a topic", "topic pause orders"),

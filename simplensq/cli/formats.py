@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,11 @@ from simplensq import Message
 from simplensq.cli import terminal
 from simplensq.cli.sink import Sink
 from simplensq.dead_letters import as_json_fields
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    meaning = "write JSON Lines, which lose nothing of any body"
+    parser.add_argument("--json", action="store_true", help=meaning)
 
 
 def choose(as_json: bool, sink: Sink) -> Callable[[Message], bytes]:

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--count", type=count, metavar="N", help="end after this many messages")
     add("--idle-timeout", type=seconds, metavar="SECONDS", help="end after this long without one")
-    add("--json", action="store_true", help="write JSON Lines, which lose nothing of any body")
+    formats.configure(parser)
     add("--force", action="store_true", help="let an ephemeral channel destroy waiting messages")
 
 

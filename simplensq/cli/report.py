@@ -30,6 +30,16 @@ class Report:
             for topic in self.stats.topics
         ]
 
+    def clients(self) -> list[Entry]:
+        """Return one entry for each consumer's connection."""
+        return [
+            {"topic": topic, "channel": channel, "node": node, **vars(client)}
+            for (topic, channel), nodes in sorted(self._by_node.items())
+            for node, stats in nodes.items()
+            if isinstance(stats, ChannelStats)
+            for client in stats.clients
+        ]
+
     def _entry(self, topic: TopicStats, total: _Counted, earlier: Report | None) -> Entry:
         key = _key(topic, total)
         nodes = self._by_node[key].values()

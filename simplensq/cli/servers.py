@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
+import copy
+import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from simplensq import Client, logs
 from simplensq.cli import terminal
 from simplensq.cli.arguments import seconds
 from simplensq.cli.failures import Exit, Failure
+from simplensq.settings import add_environment
 
 if TYPE_CHECKING:
     import ssl
@@ -21,16 +23,21 @@ _DEFAULTS = """\
 Repeat an address option, or put commas between its addresses. With none of the three, the
 addresses come from NSQD_TCP_ADDRESSES and NSQLOOKUPD_HTTP_ADDRESSES, or else it is 127.0.0.1:4150.
 """
+_ADDRESS_OPTIONS = {
+    "--nsqd": "the TCP address of an nsqd, or unix:///path",
+    "--lookupd": "the HTTP address or URL of an nsqlookupd",
+    "--nsqd-http": "the HTTP address or URL of each --nsqd, in order (default: the next port)",
+}
+_DESTINATION = """\
+Without these, the messages stay in the same cluster. Another cluster gets the same TLS options,
+but not the secret or the lookupd token.
+"""
 _MAX_SECRET = 1 << 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("servers", _DEFAULTS).add_argument
-    for option, meaning in {
-        "--nsqd": "the TCP address of an nsqd, or unix:///path",
-        "--lookupd": "the HTTP address or URL of an nsqlookupd",
-        "--nsqd-http": "the HTTP address or URL of each --nsqd, in order (default: the next port)",
-    }.items():
+    for option, meaning in _ADDRESS_OPTIONS.items():
         add(option, action="append", metavar="ADDR", help=meaning)
     add(
         "--address-map",
@@ -38,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_pair,
         default=[],
         metavar="FROM=TO",
-        help="dial TO where nsqlookupd advertises the host:port FROM",
+        help="connect to TO where nsqlookupd advertises the host:port FROM",
     )
     add("--timeout", type=seconds, default=5, metavar="SECONDS", help="for one step (default: 5)")
     add("--tls", action="store_true", help="insist on TLS, as the next three options do too")
@@ -50,40 +57,68 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-v", "--verbose", action="store_true", help="report connections made and lost")
 
 
+def configure_destination(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("another cluster", _DESTINATION).add_argument
+    for option in _ADDRESS_OPTIONS:
+        add(f"--to{option[1:]}", action="append", metavar="ADDR", help=f"like {option}")
+    add("--to-secret-file", metavar="FILE", help="like --secret-file")
+
+
+def about_destination(failure: Failure) -> Failure:
+    """Make the advice in a failure name the options of ``configure_destination``."""
+    lines = (line.replace("set NSQ_AUTH_SECRET or ", "") for line in failure.lines)
+    pattern = r"(?<= )-(?=-(nsqd|lookupd|nsqd-http|secret-file)(?![\w-]))"
+    return Failure(failure.code, *(re.sub(pattern, "--to", line) for line in lines))
+
+
 class Servers:
     """The shared options, with the environment and the files that they name read once."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.nsqd: list[str] | None = args.nsqd
-        self.lookupd: list[str] | None = args.lookupd
+        secret = _read_secret("--secret-file", args.secret_file)
+        options = add_environment(
+            {"nsqd": args.nsqd, "lookupd": args.lookupd, "auth_secret": secret}
+        )
+        self.nsqd: str | list[str] | None = args.nsqd
+        self.lookupd: str | list[str] | None = args.lookupd
         self.nsqd_http: list[str] | None = args.nsqd_http
-        if not (self.nsqd or self.lookupd or self.nsqd_http):
-            self.lookupd = _variable("NSQLOOKUPD_HTTP_ADDRESSES")
-            self.nsqd = _variable("NSQD_TCP_ADDRESSES") or (None if self.lookupd else ["127.0.0.1"])
+        if not self.nsqd_http:
+            self.lookupd = options["lookupd"]
+            self.nsqd = options["nsqd"] or (None if self.lookupd else "127.0.0.1")
+        self._secret: str | bytes | None = options["auth_secret"]
+        self._lookupd_token: str | None = options["lookupd_token"]
         self.address_map: dict[str, str] = dict(args.address_map)
         self.timeout: float = args.timeout
         self.tls = _tls_context(args)
-        self._lookupd_tls = None
-        if self.tls and any("https://" in urls.lower() for urls in self.lookupd or ()):
-            # A proxy with a public certificate may stand in front of a cluster with its own CA.
-            self._lookupd_tls = _tls_context(args, with_system_roots=True)
-        self._compression = args.compression
-        self._secret = None if args.secret_file is None else _read_secret(args.secret_file)
+        self._args = args
         if args.verbose:
             terminal.show_log("INFO")
         else:
             logs.on_load.append(partial(terminal.show_log, "WARNING"))
 
+    def destination(self, args: argparse.Namespace) -> Servers:
+        """Return the cluster that the options of ``configure_destination`` describe."""
+        if not (args.to_nsqd or args.to_lookupd):
+            if args.to_nsqd_http or args.to_secret_file:
+                raise Failure(Exit.USAGE, "another cluster needs --to-nsqd or --to-lookupd")
+            return self
+        other = copy.copy(self)
+        other.nsqd, other.lookupd = args.to_nsqd, args.to_lookupd
+        other.nsqd_http, other._lookupd_token = args.to_nsqd_http, None
+        other._secret = _read_secret("--to-secret-file", args.to_secret_file)
+        return other
+
     def client(self, **options: Any) -> Client:
         options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
         if not (options["nsqd"] or options["lookupd"]):
             raise Failure(Exit.USAGE, "messages do not travel over --nsqd-http; give --nsqd too")
-        return Client.from_env(
+        return Client(
             address_map=self.address_map,
             timeout=self.timeout,
             tls=self.tls,
-            lookupd_tls=self._lookupd_tls if options["lookupd"] else None,
-            compression=self._compression,
+            lookupd_tls=self._lookupd_tls() if options["lookupd"] else None,
+            lookupd_token=self._lookupd_token,
+            compression=self._args.compression,
             auth_secret=self._secret,
             **options,
         )
@@ -98,9 +133,15 @@ class Servers:
             address_map=self.address_map,
             timeout=timeout or self.timeout,
             tls=self.tls,
-            lookupd_tls=self._lookupd_tls,
-            lookupd_token=os.environ.get("NSQ_LOOKUPD_TOKEN", "").strip() or None,
+            lookupd_tls=self._lookupd_tls(),
+            lookupd_token=self._lookupd_token,
         )
+
+    def _lookupd_tls(self) -> ssl.SSLContext | None:
+        if "https://" not in str(self.lookupd).lower():
+            return None
+        # A proxy with a public certificate may stand in front of a cluster with its own CA.
+        return _tls_context(self._args, with_system_roots=True)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -110,20 +151,17 @@ def _pair(text: str) -> tuple[str, str]:
     return advertised, reachable
 
 
-def _variable(name: str) -> list[str] | None:
-    value = os.environ.get(name, "").strip()
-    return [value] if value else None
-
-
-def _read_secret(path: str) -> bytes:
+def _read_secret(option: str, path: str | None) -> bytes | None:
+    if path is None:
+        return None
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_SECRET)
     except OSError as error:  # The path is left out, as it may be the secret, given by mistake.
-        raise Failure(Exit.USAGE, f"cannot read --secret-file: {error.strerror}") from None
+        raise Failure(Exit.USAGE, f"cannot read {option}: {error.strerror}") from None
     if secret := content.removeprefix("\ufeff".encode()).rstrip(b"\r\n"):
         return secret
-    raise Failure(Exit.USAGE, "--secret-file is empty")
+    raise Failure(Exit.USAGE, f"{option} is empty")
 
 
 def _tls_context(

@@ -44,7 +44,10 @@ class Sink:
 
     def print(self, text: str) -> None:
         """Write a text and a newline, however long that takes."""
-        self.load(f"{text}\n".encode(self.encoding, "backslashreplace"))
+        self.write_all(f"{text}\n".encode(self.encoding, "backslashreplace"))
+
+    def write_all(self, data: bytes) -> None:
+        self.load(data)
         while not self.write(1):
             pass
 

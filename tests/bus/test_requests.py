@@ -112,7 +112,7 @@ def test_any_client_can_take_part(cluster, make_bus, topic):
     "body",
     [
         "7",
-        '{"version":2,"id":"1"}',
+        '{"version":3,"id":"1"}',
         version_1_request("orders", 1, 10**6),
         version_1_request("example.com:4150", 1, 10**6),
     ],

@@ -18,9 +18,12 @@ def test_every_node_counts_once_and_a_dead_one_is_named(run, make_cluster, topic
 
     table = run("stats", topic, *lookupd(cluster), *both(cluster)).out.decode()
     assert [" ".join(line.split()) for line in table.splitlines()] == [
-        "TOPIC CHANNEL DEPTH IN-FLIGHT DEFERRED CLIENTS MESSAGES PAUSED",
-        f"{topic} - 0 - - - 7 -",
-        f"{topic} c 7 0 0 0 7 1/2",
+        "TOPIC CHANNEL DEPTH IN-FLIGHT DEFERRED CLIENTS MESSAGES REQUEUED TIMED-OUT PAUSED",
+        f"{topic} - 0 - - - 7 - - -",
+        f"{topic} c 7 0 0 0 7 0 0 1/2",
+        "",
+        "NSQD HEALTH",
+        *(f"{node.tcp_address} OK" for node in cluster.nsqds),
     ]
 
     cluster.nsqds[0].stop()
@@ -28,6 +31,24 @@ def test_every_node_counts_once_and_a_dead_one_is_named(run, make_cluster, topic
     report = json.loads(output.out)
     assert (report["complete"], report["topics"][0]["channels"][0]["depth"]) == (False, 4)
     assert cluster.nsqds[0].http_address in output.complaint
+
+
+def test_clients_shows_who_holds_the_messages(run, cluster, topic):
+    nsq = direct(cluster, client_id="slow\x1b[2J")
+    nsq.publish_many(topic, numbered(3))
+    first, second, _ = nsq.subscribe(topic, "c", limit=3)
+    first.finish()
+    second.requeue(delay=600)
+    eventually(lambda: totals(cluster, topic)["in_flight"] == 1)
+
+    *_, header, row = run("stats", topic, "--clients", *both(cluster)).out.decode().splitlines()
+    shown = dict(zip(header.split(), row.split(), strict=True))
+    assert (shown["CLIENT"], shown["NSQD"]) == (r"slow\x1b[2J", cluster.nsqds[0].tcp_address)
+    assert [shown[name] for name in ("IN-FLIGHT", "MESSAGES", "FINISHED", "REQUEUED")] == [*"1311"]
+    (client,) = json.loads(run("stats", topic, "--clients", "--json", *both(cluster)).out)[
+        "clients"
+    ]
+    assert (client["channel"], client["in_flight"]) == ("c", 1)
 
 
 def test_watch_redraws_a_terminal_with_rates(start, cluster, topic, terminal):

@@ -237,3 +237,23 @@ def test_a_loop_that_collects_and_then_finishes_is_never_held_up(world):
     spread(world, 600)
     hold_each(world, collect)
     assert world.run(600 * 0.025 + 1.5, world.is_all_done)
+
+
+@pytest.mark.parametrize("rate", [0.5, 20, 1000])
+def test_a_rate_is_kept_and_nearly_reached_with_nothing_spare(world, rate):
+    """The queue runs empty once, and one job is slow. Neither earns a burst."""
+    count, has_been_slow = max(int(2 * rate), 8), []
+
+    def job(body):
+        has_been_slow.append(True)
+        return 0.5 * (len(has_been_slow) == count // 2), True
+
+    process = Process(world, job, workers=world.dice.choice([1, 4]), rate=rate)
+    for _ in range(2):
+        spread(world, count)
+        assert world.run(1.35 * count / rate + 1.5, world.is_all_done)
+        world.run(3)
+    times, period = sorted(time for time, _, _ in world.calls), max(1, 1 / rate)
+    busiest = max(bisect_left(times, time + period) - index for index, time in enumerate(times))
+    assert busiest <= rate * period
+    assert process.consumer.read_stats().returned <= 2 * len(world.nodes)

@@ -194,3 +194,14 @@ def test_workers_go_idle_after_one_has_left_at_the_limit(cluster, topic):
         nsq.publish(topic, b"same")
         loop.result(10)
         assert messages.stats.finished == 2
+
+
+def test_a_rate_spaces_batches_too_and_is_not_taken_for_an_empty_queue(cluster, topic):
+    nsq = direct(cluster)
+    nsq.publish_many(topic, numbered(6))
+    began = time.monotonic()
+    with nsq.subscribe(topic, "c", rate=10, idle_timeout=0.01) as messages:
+        sizes = [batch.finish() or len(batch) for batch in messages.batches(4, wait=0.45)]
+    assert sum(sizes) == 6
+    assert max(sizes) > 1
+    assert time.monotonic() - began >= 0.5

@@ -16,6 +16,7 @@ from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.lines import Lines, read_lines, too_long
 from simplensq.cli.source import Source
 from simplensq.cli.terminal import Progress
+from simplensq.settings import SPOOL_LIMIT
 
 EXAMPLES = """
   simplensq pub orders '{"id": 7}' --nsqd 127.0.0.1:4150
@@ -44,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--spool-limit",
         type=count,
-        default=1 << 30,
+        default=SPOOL_LIMIT,
         metavar="BYTES",
         help="the most that the spool may hold (default: 1 GiB)",
     )

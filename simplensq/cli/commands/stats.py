@@ -1,4 +1,4 @@
-"""Show the topics and channels of all nodes, added up."""
+"""Show the topics and channels of all nodes, added up, and the health of each node."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import time
 from contextlib import suppress
 
-from simplensq.admin import ClusterAdmin, ClusterStats
+from simplensq.admin import ClusterAdmin
 from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import seconds, word
 from simplensq.cli.failures import Exit, Failure, combine
@@ -18,23 +18,42 @@ from simplensq.cli.sink import Sink
 EXAMPLES = """
   simplensq stats --lookupd 127.0.0.1:4161
   simplensq stats orders --watch
+  simplensq stats orders --clients
   simplensq stats orders --json | jq '.topics[].channels[].depth'
 """
 
+_NAMES = {"topic": "TOPIC", "channel": "CHANNEL"}
 _COUNTS = {
     "depth": "DEPTH",
     "in_flight": "IN-FLIGHT",
     "deferred": "DEFERRED",
     "clients": "CLIENTS",
     "messages": "MESSAGES",
+    "requeued": "REQUEUED",
+    "timed_out": "TIMED-OUT",
 }
 _RATES = {"in_rate": "IN/S", "out_rate": "OUT/S"}
+_NODES = {"address": "NSQD", "health": "HEALTH"}
+_CLIENT_NAMES = {
+    "node": "NSQD",
+    "client_id": "CLIENT",
+    "remote_address": "ADDRESS",
+    "user_agent": "AGENT",
+}
+_CLIENT_COUNTS = {
+    "ready_count": "RDY",
+    "in_flight": "IN-FLIGHT",
+    "message_count": "MESSAGES",
+    "finish_count": "FINISHED",
+    "requeue_count": "REQUEUED",
+}
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("topic", type=word, metavar="TOPIC", nargs="?", help="show only this topic")
+    add("--clients", action="store_true", help="also show each consumer's connection")
     add("--watch", action="store_true", help="repeat until stopped, with messages per second")
     add("--interval", type=seconds, default=2, metavar="SECONDS", help="for --watch (default: 2)")
     add("--json", action="store_true", help="write each reading as one line of JSON")
@@ -51,8 +70,7 @@ def run(args: argparse.Namespace) -> None:
     if not stats.topics and not stats.errors and args.topic:
         raise Failure(Exit.REFUSED, f"no nsqd has topic {args.topic!r}")
     if stats.topics or not stats.errors:
-        topics = Report(stats, time.perf_counter()).topics()
-        sink.print(_json(topics, stats) if args.json else _table(topics, _COUNTS, stats))
+        sink.print(_format(Report(stats, time.perf_counter()), None, args))
     if stats.errors:
         raise combine(stats.errors)
 
@@ -62,36 +80,48 @@ def _watch(args: argparse.Namespace, admin: ClusterAdmin, sink: Sink) -> None:
     while True:
         stats = admin.stats(args.topic)
         report = Report(stats, time.perf_counter())
-        topics = report.topics(earlier)
-        if stats.errors and not topics and not earlier:
+        if stats.errors and not stats.topics and not earlier:
             raise combine(stats.errors)
-        if args.json:
-            sink.print(_json(topics, stats))
-        else:
-            table = _table(topics, _COUNTS | _RATES, stats)
-            sink.print(_CLEAR_SCREEN + table if sink.is_terminal else f"{table}\n")
+        text = _format(report, earlier, args)
+        if not args.json:
+            text = _CLEAR_SCREEN + text if sink.is_terminal else f"{text}\n"
+        sink.print(text)
         for line in combine(stats.errors).lines if stats.errors else ():
             terminal.say(line)
         earlier = report
         time.sleep(args.interval)
 
 
-def _json(topics: list[Entry], stats: ClusterStats) -> str:
+def _format(report: Report, earlier: Report | None, args: argparse.Namespace) -> str:
+    stats, topics = report.stats, report.topics(earlier)
     nodes = [{"address": node.tcp_address, "health": node.health} for node in stats.nodes]
-    return json.dumps({"topics": topics, "nodes": nodes, "complete": not stats.errors})
+    if args.json:
+        fields = {"topics": topics, "nodes": nodes, "complete": not stats.errors}
+        return json.dumps(fields | {"clients": report.clients()} if args.clients else fields)
+    rows = [
+        entry
+        | {
+            "topic": topic["name"],
+            "channel": "-" if entry is topic else entry["name"],
+            "paused": f"{entry['paused']}/{entry['nodes']}" if entry["paused"] else "-",
+        }
+        for topic in topics
+        for entry in (topic, *topic["channels"])
+    ]
+    counts = _COUNTS | (_RATES if args.watch else {}) | {"paused": "PAUSED"}
+    tables = [_table(rows, _NAMES, counts), _table(nodes, _NODES, {})]
+    if args.clients:
+        tables.append(_table(report.clients(), _NAMES | _CLIENT_NAMES, _CLIENT_COUNTS))
+    return "\n\n".join(tables)
 
 
-def _table(topics: list[Entry], columns: dict[str, str], stats: ClusterStats) -> str:
-    rows = [["TOPIC", "CHANNEL", *columns.values(), "PAUSED"]]
-    for topic in topics:
-        for entry in (topic, *topic["channels"]):
-            cells = [topic["name"], "-" if entry is topic else entry["name"]]
-            cells += (str(entry.get(column, "-")) for column in columns)
-            cells.append(f"{entry['paused']}/{entry['nodes']}" if entry["paused"] else "-")
-            rows.append(list(map(terminal.escape, cells)))
+def _table(entries: list[Entry], texts: dict[str, str], numbers: dict[str, str]) -> str:
+    """The two dicts map the keys to show to their headings."""
+    columns = texts | numbers
+    rows = [list(columns.values())]
+    rows += (
+        [terminal.escape(str(each.get(key, ""))) or "-" for key in columns] for each in entries
+    )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<<".ljust(len(widths), ">")
-    lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
-    unhealthy = (node for node in stats.nodes if node.health.startswith("NOK"))
-    lines += (terminal.escape(f"nsqd {node.tcp_address}: {node.health}") for node in unhealthy)
-    return "\n".join(lines)
+    aligns = "<" * len(texts) + ">" * len(numbers)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows)
