@@ -30,6 +30,7 @@ FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"sNSQ", "big")
 _PAGE_SIZE = 4096
 _ROW_OVERHEAD = 40  # Bytes that a row counts for besides its topic and its bodies.
+_LATEST_DUE = 10**10  # This is in the year 2286, and no delay that can be given reaches it.
 _BUSY_TIMEOUT = 30  # Seconds to wait for other processes' transactions.
 
 # SQLite's file header: the magic, the schema's change count, the user version, the application id.
@@ -83,7 +84,7 @@ class Row(NamedTuple):
     def bodies(self) -> list[bytes] | None:
         """Return the bodies, or None if the row is damaged."""
         packed, bodies, start = self.packed, [], 4
-        if _checksum(self.topic, packed) != self.checksum:
+        if _checksum(self.topic, packed) != self.checksum or not 0 <= self.due < _LATEST_DUE:
             return None
         read_length, size = struct.Struct(">I").unpack_from, len(packed)
         while start < size:
@@ -148,6 +149,7 @@ class SpoolFile:
                 (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise self._damaged(" ".join(verdict.split()))
+            self.status()
 
     def is_known_empty(self) -> bool:
         """Tell that nothing is waiting without loading SQLite, which would slow a short process."""
@@ -165,7 +167,10 @@ class SpoolFile:
         with self._open() as database:
             reason = "SELECT reason FROM refused ORDER BY id DESC LIMIT 1"
             query = f"SELECT waiting, refused, size, ({reason}) FROM totals"
-            return SpoolStatus(*database.execute(query).fetchone())
+            found = database.execute(query).fetchone()
+        if not (found and all(isinstance(total, int) for total in found[:3])):
+            raise self._damaged("its totals are not numbers")
+        return SpoolStatus(*found)
 
     def append(self, row: Row) -> None:
         """Return once the row is on disk. One statement does it all, so no interrupt splits it."""
@@ -239,7 +244,8 @@ class SpoolFile:
                     yield database
             except sqlite3.OperationalError as error:
                 raise self._error(f"{error}; check its disk and its permissions") from error
-            except sqlite3.DatabaseError as error:
+            except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+                # SQLite's own message is not text if it quotes a damaged schema.
                 raise self._damaged(str(error)) from error
 
     def _read_start(self) -> bytes:

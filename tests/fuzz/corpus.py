@@ -1,10 +1,13 @@
 """Inputs for each target: seeds, mostly from the real servers, and what the fuzzer has found."""
 
 import json
+import struct
 from pathlib import Path
 
+from tests.consumer.test_dead_letters import VERSION_1 as DEAD_LETTERS
 from tests.embedded.peer import codec
 from tests.embedded.test_http_recording import RECORDING
+from tests.fuzz.targets import SPOOL
 from tests.support.stubs import frame, listing
 from tests.wire.recorded import CONNECTIONS
 
@@ -15,6 +18,7 @@ _CONNECTIONS = [connection for each in CONNECTIONS.values() for connection in ea
 _PLAIN = [each.received for each in _CONNECTIONS if not each.codec]
 _GREETINGS = [each.received for each in _CONNECTIONS if each.opens_with_identify]
 _TLS_OFFER = frame(b'{"tls_v1":true}') + b"\x16\x03\x03\x00\x04\x02\x00\x00\x00"
+_USED_SPOOL_BYTES = [offset for offset, byte in enumerate(SPOOL) if byte]
 _OK = frame(b"OK")
 _BODIES = [
     *(exchange["body"].encode() for exchange in RECORDING["exchanges"]),
@@ -55,6 +59,14 @@ _SEEDS = {
         b"http://user:p%40ss@[::1]:4161/nsq/lookup",
         b"HTTPS://lookupd.example/",
         "bücher.example:1".encode(),
+    ],
+    # The first seed leaves the file whole. The others each change one of its bytes that are in use.
+    "spool": [b"", *(struct.pack(">HB", at, SPOOL[at] ^ 64) for at in _USED_SPOOL_BYTES[::40])],
+    "dead_letter": DEAD_LETTERS,
+    "bus_envelope": [
+        b'{"version":1,"id":"7","reply_to":"r#ephemeral","expires":1e9,"value":[1]}',
+        b'{"version":2,"id":"7","reply_to":"r#ephemeral","expires":1,"value_base64":"WzFd"}',
+        b'{"version":1,"id":"7","error":{"type":"KeyError","message":"tea"}}',
     ],
     "pattern": [b"a.*.c\na.b.c", b"a.>\nb\na.b.c", b"*\nt#ephemeral", b"t#ephemeral\n>\na..b"],
 }

@@ -1,12 +1,17 @@
 """Each target takes any bytes, and raises only if the client has misbehaved."""
 
+import json
 import socket
+import struct
+import tempfile
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from unittest import mock
 
-from simplensq import Client, NSQError
+from simplensq import Client, NSQError, SpoolError
 from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
+from simplensq.bus import envelope
 from simplensq.consumer.acks import Acks, Held, check_id
 from simplensq.consumer.buffer import Buffer
 from simplensq.consumer.connection import Connection, Target
@@ -14,15 +19,18 @@ from simplensq.consumer.in_flight import InFlight
 from simplensq.consumer.ioloop import IOLoop
 from simplensq.consumer.rdy import Allocator
 from simplensq.consumer.retries import Retries
+from simplensq.dead_letters import FORMAT, unwrap
 from simplensq.net import addresses
 from simplensq.net import connection as net
-from simplensq.wire import codecs, handshake, names
+from simplensq.producer.spool_file import SpoolFile
+from simplensq.wire import codecs, commands, handshake, names
 from simplensq.wire.stream import Stream
 from simplensq.wire.tls import TLS
 from tests.embedded.peer import codec
 from tests.wire.ends import converse, parse, split, tls_contexts
 
 MAX_MESSAGE_SIZE = 1 << 16
+SPOOL = (Path(__file__).parents[1] / "producer" / "spool-format-1.db").read_bytes()
 LAYERS = {"snappy": codecs.Snappy, "deflate": partial(codecs.Deflate, 6)}
 
 
@@ -63,7 +71,7 @@ def greeting(data):
     for tls in (None, TLS(tls_contexts()[0], "127.0.0.1")):
         stream, reads = Stream(MAX_MESSAGE_SIZE), _reads(data)
         with suppress(NSQError, EOFError):
-            terms = converse(handshake.greet(stream, {}, tls, lambda: b"secret"), reads)
+            terms = converse(handshake.negotiate(stream, {}, tls, lambda: b"secret"), reads)
             assert min(terms) > 0
             converse(handshake.subscribe(stream, "t", "c"), reads)
 
@@ -166,10 +174,58 @@ def _fits(parts, name):
     return bool(dot) and _fits(others, tail) if others else not dot
 
 
+def spool(data):
+    """Each three bytes of the input change one byte of a spool file. No wrong body comes out."""
+    content = bytearray(SPOOL)
+    for offset, value in struct.iter_unpack(">HB", data[len(data) % 3 :]):
+        content[offset % len(content)] = value
+    assert _read_spool(content) <= _spooled_messages()
+
+
+@cache
+def _spooled_messages():
+    return _read_spool(SPOOL)
+
+
+def _read_spool(content):
+    found = set()
+    with tempfile.TemporaryDirectory() as folder, suppress(SpoolError):
+        (path := Path(folder, "spool.db")).write_bytes(content)
+        file = SpoolFile(str(path), limit=1 << 20)
+        try:
+            file.check()
+        except SpoolError:
+            assert path.read_bytes() == content
+            raise
+        assert all(type(count) is int for count in file.status()[:3])
+        for row in file.oldest(1 << 20, 1000).values():
+            for body in row.bodies() or ():
+                assert commands.pub(row.topic, body, max(row.due, 0)).endswith(body)
+                found.add((row.topic, body))
+    return found
+
+
+def dead_letter(data):
+    """Only a record is unwrapped, and its body can be published."""
+    if (body := unwrap(data)) is not None:
+        assert json.loads(data)["format"] == FORMAT
+        assert type(body) is bytes
+        assert body
+
+
+def bus_envelope(data):
+    serializer = envelope.Serializer(None, None)
+    with suppress(envelope.Malformed):
+        serializer.unpack(envelope.load_request(data).value)
+    with suppress(envelope.Malformed, NSQError):
+        serializer.result(envelope.load_reply(data))
+
+
 TARGETS = {
     target.__name__: target
     for target in (
         *(frames, snappy, deflate, greeting, subscribed),
         *(http_body, http_response, address, pattern),
+        *(spool, dead_letter, bus_envelope),
     )
 }

@@ -191,8 +191,13 @@ def execute(path, script):
         (lambda path: execute(path, "PRAGMA user_version = 2"), "upgrade simplensq"),
         (lambda path: os.truncate(path, path.stat().st_size // 2), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:-8192] + b"\xff" * 8192), "damaged"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"AFTER", b"AF\xa0ER")),
+            "damaged",
+        ),
+        (lambda path: execute(path, "UPDATE totals SET waiting = NULL"), "damaged"),
     ],
-    ids=["text", "database", "newer", "cut", "overwritten"],
+    ids=["text", "database", "newer", "cut", "overwritten", "schema", "totals"],
 )
 def test_a_file_that_is_not_a_sound_spool_is_left_untouched(path, offline, spoil, match):
     with offline() as nsq:
@@ -213,6 +218,14 @@ def test_a_damaged_body_is_set_aside_and_not_sent(make_cluster, topic, path, off
     assert nsq.spool.flush() == 1
     assert "damaged" in nsq.spool.status().last_refusal
     assert drain(nsq, topic) == [b"fine"]
+
+
+def test_a_damaged_due_time_is_set_aside(make_cluster, topic, path, offline):
+    with offline() as nsq:
+        nsq.publish(topic, b"x", delay=1)
+    execute(path, "UPDATE waiting SET due = 1e999")
+    spool = direct(make_cluster(lookupds=0), spool=path).spool
+    assert (spool.flush(), spool.status().refused) == (0, 1)
 
 
 def test_a_file_of_format_1_is_still_read(make_cluster, path):
