@@ -1,8 +1,8 @@
 """A synchronous NSQ client: messages in a plain ``for`` loop."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from simplensq import lazy
 from simplensq.backoff import Backoff
 from simplensq.client import Client
 from simplensq.errors import (
@@ -33,20 +33,18 @@ if TYPE_CHECKING:
     from simplensq.producer.spool import Spool
     from simplensq.producer.spool_file import SpoolStatus
 else:
-    _HOMES = {
-        "Bus": "bus",
-        "DeadLetterTopic": "dead_letters",
-        "NodeStats": "consumer.stats",
-        "Spool": "producer.spool",
-        "SpoolStatus": "producer.spool_file",
-        "Stats": "consumer.stats",
-        "Subscription": "consumer.subscription",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    lazy.export(
+        __name__,
+        {
+            "Bus": "bus",
+            "DeadLetterTopic": "dead_letters",
+            "NodeStats": "consumer.stats",
+            "Spool": "producer.spool",
+            "SpoolStatus": "producer.spool_file",
+            "Stats": "consumer.stats",
+            "Subscription": "consumer.subscription",
+        },
+    )
 
 
 __all__ = [

@@ -20,7 +20,9 @@ def jittered(seconds: float) -> float:
 
 
 class Backoff:
-    """Jittered waits that grow by half each time, from ``initial`` to ``maximum`` seconds.
+    """Waits that grow by half each time, from ``initial`` to ``maximum`` seconds.
+
+    Each is shortened by a random part of up to a quarter.
 
     As a client's ``reconnect``, ``attempts`` is how often it tries to connect again to a lost
     node before it gives that node up. ``None`` is for ever.

@@ -44,6 +44,12 @@ def integer(name: str, value: int, *, least: int = 1, most: int | None = None) -
     return value
 
 
+def flag(name: str, value: bool) -> bool:
+    """Return ``value`` if it is True or False."""
+    instance(name, value, bool, "True or False")
+    return value
+
+
 def choice(name: str, value: _T, choices: Sequence[object]) -> _T:
     """Return ``value`` if it is one of ``choices``."""
     if value not in choices:

@@ -1,4 +1,4 @@
-"""The client: what a program holds on to."""
+"""The client, which checks its arguments and joins the producer and the consumer."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from simplensq import checks, process
@@ -50,9 +51,9 @@ _MESSAGE_BACKOFF = Backoff(initial=0.1, maximum=0.1)
 class Client:
     """Publishes to and consumes from an NSQ cluster.
 
-    It connects to nothing until it is used. Threads may share it, and it works on both sides
-    of a ``fork()``. :meth:`close`, a ``with`` block and a normal exit all close it cleanly.
-    It pickles as its options, the secrets among them. Durations are seconds.
+    It does not connect until it is used. Threads may share it, and both processes can use it after
+    a ``fork()``. :meth:`close`, a ``with`` block and a normal exit all close it cleanly. It is
+    pickled as its options, including its secrets. All durations are in seconds.
 
     :param nsqd: TCP addresses: one, a sequence or a comma-separated string, each as ``host``,
         ``host:port``, ``[::1]:4150``, ``tcp://host:port`` or ``unix:///path``. A name with
@@ -65,22 +66,22 @@ class Client:
         your own CA or a client certificate; ``False`` is plain. ``None`` is plain, but acts as
         ``True`` where nsqd demands TLS or where the secret would leave this machine.
     :param compression: ``"snappy"`` or ``"deflate"``.
-    :param deflate_level: From 1 to 9; nsqd may lower it.
+    :param deflate_level: From 1 to 9. nsqd may use a lower level.
     :param auth_secret: Sent to nsqd if it asks for one, and to nothing else.
-    :param timeout: The deadline for one call, its DNS, connects and retries included.
+    :param timeout: The longest time for one call, including DNS, connecting and retries.
     :param heartbeat_interval: A subscription drops a node that is silent for nearly twice this.
-    :param msg_timeout: How long nsqd waits for an answer; by default, its own setting.
+    :param msg_timeout: How long nsqd waits for a finish or a requeue. The default is nsqd's own.
     :param lookupd_poll_interval: The longest time between two lookups.
-    :param reconnect: The waits between dials of a lost node.
+    :param reconnect: The waits between attempts to reconnect to a lost node.
     :param strategy: How a node is chosen to publish to: ``"round_robin"``, ``"random"``, or
         ``"failover"`` for the first healthy one.
-    :param address_map: From the ``host:port`` that lookupd advertises to one that can be reached.
+    :param address_map: Maps a ``host:port`` that lookupd advertises to one that can be reached.
     :param max_message_size: A larger incoming message is a :class:`ProtocolError`.
-    :param client_id: Shown by nsqadmin; by default, the short host name.
-    :param hostname: Shown by nsqadmin; by default, the host name.
+    :param client_id: The name that nsqadmin shows. The default is the short host name.
+    :param hostname: The host that nsqadmin shows. The default is the host name.
     :param lookupd_tls: An ``ssl.SSLContext`` for an ``https://`` lookupd with its own CA.
     :param lookupd_token: Sent to lookupd as a Bearer token, and to nothing else.
-    :param topology_region: Told to nsqd, which may prefer consumers that are near it.
+    :param topology_region: Sent to nsqd, which may prefer consumers in its own region.
     :param topology_zone: The same for the zone.
     :param spool: A file that keeps the messages that no node confirms in time, until one does.
         If it cannot be used, :class:`SpoolError` is raised here.
@@ -119,11 +120,10 @@ class Client:
         telemetry: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        options = dict(locals())
-        del options["self"], options["on_event"]
+        settings = Settings(SimpleNamespace(**locals()))
         if on_event is not None:
             checks.function("on_event", on_event)
-        self.__setstate__((Settings(**options), on_event))
+        self.__setstate__((settings, on_event))
 
     def __getstate__(self) -> _State:
         settings = self._dialer.settings
@@ -294,7 +294,7 @@ class Client:
             return pipeline.confirmed
 
     def pipeline(self) -> Pipeline:
-        """Return a context manager whose ``publish`` does not wait; leaving the block does."""
+        """Return a :class:`Pipeline`, whose ``publish`` does not wait for a confirmation."""
         return self._pipeline(None)
 
     def _pipeline(self, timeout: float | None) -> Pipeline:
@@ -325,10 +325,10 @@ class Client:
         all_nodes: bool = False,
         before_join: Callable[[str, str], object] | None = None,
     ) -> Subscription:
-        """Join a channel, and return its messages to loop over. Nothing is fetched until then.
+        """Subscribe to a channel. No message is fetched until you loop over the result.
 
-        Raises if no server can be reached within the timeout, or if every node refuses.
-        A topic that lookupd does not know yet is waited for.
+        It raises an error if no server can be reached within the timeout, or if every node refuses.
+        If lookupd does not know the topic yet, the loop waits for it.
 
         :param topic: A name or several. With lookupd, also a pattern over dot-separated names:
             ``*`` is one part and ``>`` is the rest.
@@ -338,9 +338,9 @@ class Client:
         :param max_in_flight: The most unacknowledged messages, over all nodes.
         :param rate: The most messages a second, evenly spaced, over all the loops and workers of
             this subscription. The others stay in nsqd.
-        :param auto_touch: Keep alive the message or batch that the loop body is working on, and
+        :param auto_touch: Touch the message or batch that the loop body is working on, and
             earlier ones for as long as some of those are still being acknowledged.
-        :param backoff: The waits between messages while every new one fails; ``None`` for none.
+        :param backoff: The waits between messages while every new one fails, or ``None``.
         :param max_attempts: A message that has failed this many times goes to ``dead_letter``.
             It may get one try more.
         :param dead_letter: Where a message goes if it is rejected or reaches ``max_attempts``: a
@@ -353,20 +353,19 @@ class Client:
             ids; a function of the message gives another key, or ``None`` for no key.
         :param sample_rate: The percentage to receive. nsqd discards the rest, for the whole
             channel.
-        :param all_nodes: Join on every node that lookupd knows, creating the topic there, so
-            that no first message waits for a lookup.
+        :param all_nodes: Subscribe on every node that lookupd knows, which creates the topic
+            there. Then the first message on a node does not wait for a lookup.
         :param before_join: Called with a node's ``host:port`` and the topic before each attempt
             to subscribe there, on a thread of its own. If it raises :class:`BacklogError`, the
             node is left out until a later attempt.
         """
-        arguments = dict(locals())
-        del arguments["self"]
+        arguments = SimpleNamespace(**locals())
         # Imported here, so that a program that only publishes starts sooner.
         from simplensq.consumer.consumer import Consumer, Shared
         from simplensq.consumer.options import Options
         from simplensq.consumer.subscription import Subscription
 
-        options = Options(**arguments)
+        options = Options(arguments)
         if options.topics.patterns and not self._dialer.settings.lookupds:
             raise ValueError("a topic pattern needs lookupd, which knows what topics there are")
         if self._closed:

@@ -1,4 +1,4 @@
-"""What can go wrong. Bad arguments raise the built-in ``TypeError`` and ``ValueError``.
+"""The exceptions of simplensq. Bad arguments raise the built-in ``TypeError`` and ``ValueError``.
 
 ::
 
@@ -22,11 +22,11 @@ from collections.abc import Sequence
 
 
 class NSQError(Exception):
-    """Base of every error that simplensq defines."""
+    """The base class of every error that simplensq defines."""
 
 
 class ConnectError(NSQError, ConnectionError):
-    """A server could not be reached, stopped answering or dropped the connection."""
+    """A server could not be reached, stopped replying or closed the connection."""
 
 
 class TLSError(ConnectError):
@@ -52,7 +52,7 @@ class ServerError(NSQError):
     limit: int | None
     """nsqd's ``--max-msg-size`` in bytes, if a message was refused for being larger."""
     status: int | None
-    """The status of the answer, if the request was made over HTTP."""
+    """The status code, if the request was made over HTTP."""
 
     def __init__(
         self, message: str, code: str = "", *, limit: int | None = None, status: int | None = None
@@ -84,7 +84,7 @@ class PublishError(NSQError):
 
 
 class SpoolError(NSQError):
-    """The spool is full or cannot be written, or its file is damaged, foreign or too new."""
+    """The spool is full or cannot be written, or its file is damaged, too new or not a spool."""
 
 
 class BacklogError(NSQError):

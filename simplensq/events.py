@@ -18,8 +18,8 @@ Kind = Literal["connected", "disconnected", "reconnected", "error", "closed"]
 LASTING_OUTAGE = 5.0
 """Seconds after which an outage is worth a warning."""
 
-_BACKLOG = 10_000  # Events kept for a callback that is behind; the oldest go first.
-_FAREWELL = 0.2  # Seconds that closing waits for the callback.
+_BACKLOG = 10_000  # Events that are kept for a slow callback. The oldest are dropped first.
+_FLUSH_TIMEOUT = 0.2  # Seconds that closing waits for the callback.
 
 
 class Event(NamedTuple):
@@ -27,7 +27,7 @@ class Event(NamedTuple):
 
     kind: Kind
     """``connected``, ``disconnected`` (lost), ``reconnected``, ``closed`` (on purpose),
-    or ``error`` (a dial or a lookup failed)."""
+    or ``error`` (connecting or a lookup failed)."""
     address: str
     """The nsqd's ``host:port``, or the lookupd's URL."""
     error: NSQError | None = None
@@ -82,7 +82,7 @@ class Events:
     def flush(self) -> None:
         """Give the callback a moment to catch up."""
         if thread := self._thread:
-            thread.join(_FAREWELL)
+            thread.join(_FLUSH_TIMEOUT)
 
     def _deliver(self, callback: Callable[[Event], object]) -> None:
         while True:

@@ -13,9 +13,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
+from simplensq import threads
 from simplensq.clock import monotonic
 
 if TYPE_CHECKING:
@@ -29,27 +29,8 @@ on_load: list[Callable[[], object]] = []
 """These are called before the first record, so the command line need not import logging early."""
 
 
-def call_for_handler(function: Callable[..., object], *args: object) -> None:
-    """Mark the stack of a thread that works for a log handler."""
-    function(*args)
-
-
-def is_in_handler() -> bool:
-    """Tell whether a log handler is running on this thread, or has started it."""
-    handler = getattr(sys.modules.get("logging"), "Handler", None)
-    if handler is None:
-        return False
-    marks = (call_for_handler.__code__, getattr(handler.handle, "__code__", None))
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not marks[0] and frame.f_code is not marks[1]:
-        frame = frame.f_back
-    return frame is not None
-
-
 @cache
 def _logger() -> Logger:
-    from simplensq import threads  # That module imports this one.
-
     logger: Logger = threads.import_module("logging").getLogger("simplensq")
     while on_load:
         on_load.pop()()
@@ -67,7 +48,8 @@ class _LazyLogger:
     def __getattr__(self, method: str) -> Any:
         if method in ("debug", "info") and not hasattr(sys.modules.get("logging"), "shutdown"):
             return _ignore  # The program has not imported logging, or not yet all of it.
-        return getattr(_logger_without_handlers() if is_in_handler() else _logger(), method)
+        is_nested = threads.is_in_log_handler()
+        return getattr(_logger_without_handlers() if is_nested else _logger(), method)
 
 
 def _ignore(*args: object, **options: object) -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from simplensq.consumer.retries import Verdict
 
 _Self = TypeVar("_Self")
+_ID_DOC = "nsqd's id of 16 characters, then ``@`` and the origin. It is the same on every delivery."
 
 
 class _Acknowledgeable:
@@ -58,10 +59,8 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     _verdict: Verdict | None = None  # It is set only where ``max_attempts`` makes a difference.
     _expired = False  # It timed out or lost its connection, and has not been acknowledged.
 
-    id = cast(str, property(itemgetter(0)))
-    """nsqd's 16 characters, ``@`` and the origin. It is the same on redelivery."""
-    body = cast(bytes, property(itemgetter(1)))
-    """The bytes that were published."""
+    id = cast(str, property(itemgetter(0), doc=_ID_DOC))
+    body = cast(bytes, property(itemgetter(1), doc="The bytes that were published."))
     error: BaseException | None = None
     """The exception that failed it, for a ``dead_letter`` or ``retry_delay`` function.
     A ``requeue`` inside an ``except`` block sets it too."""
@@ -172,4 +171,4 @@ class Batch(_Acknowledgeable, list[Message]):
 def check_requeue(delay: float | None, backoff: bool) -> None:
     if delay is not None:
         checks.seconds("delay", delay)
-    checks.instance("backoff", backoff, bool, "True or False")
+    checks.flag("backoff", backoff)

@@ -1,4 +1,4 @@
-"""Living in someone else's process: its forks and its exit."""
+"""What the library does when the user's process forks or exits."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
-
-from simplensq.logs import log
 
 
 class _Forkable(Protocol):
@@ -98,7 +96,9 @@ def _close_all() -> None:
         try:
             item.close()
         except Exception:
-            log.exception("could not close %r at exit", item)
+            import logging  # The module ``logs`` depends on this one.
+
+            logging.getLogger("simplensq").exception("could not close %r at exit", item)
 
 
 atexit.register(_close_all)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from simplensq import checks
@@ -35,81 +35,57 @@ def add_environment(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Settings:
-    """The options of :class:`simplensq.Client`, which documents them."""
+    """The arguments of :class:`simplensq.Client`, which lists and documents them."""
 
-    def __init__(
-        self,
-        *,
-        nsqd: str | Iterable[str] | None,
-        lookupd: str | Iterable[str] | None,
-        nsqd_http: str | Iterable[str] | None,
-        tls: bool | ssl.SSLContext | None,
-        compression: Compression | None,
-        deflate_level: int,
-        auth_secret: str | bytes | None,
-        timeout: float,
-        heartbeat_interval: float,
-        msg_timeout: float | None,
-        lookupd_poll_interval: float,
-        reconnect: Backoff,
-        strategy: Strategy,
-        address_map: Mapping[str, str] | None,
-        max_message_size: int,
-        client_id: str | None,
-        hostname: str | None,
-        lookupd_tls: ssl.SSLContext | None,
-        lookupd_token: str | None,
-        topology_region: str | None,
-        topology_zone: str | None,
-        spool: str | os.PathLike[str] | None,
-        spool_limit: int,
-        telemetry: bool,
-    ) -> None:
-        if nsqd is None and lookupd is None:
-            nsqd = "127.0.0.1"
+    def __init__(self, given: SimpleNamespace) -> None:
+        nsqd = "127.0.0.1" if given.nsqd is None and given.lookupd is None else given.nsqd
         self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.nsqd)
-        self.lookupds = addresses.lookupd_urls(lookupd)
-        self.nsqd_urls = addresses.nsqd_urls(nsqd_http, self.nsqds)
-        self.address_map = addresses.mapping(address_map)
+        self.lookupds = addresses.lookupd_urls(given.lookupd)
+        self.nsqd_urls = addresses.nsqd_urls(given.nsqd_http, self.nsqds)
+        self.address_map = addresses.mapping(given.address_map)
 
-        checks.instance("tls", tls, (bool, *_context_types()), "a bool or an ssl.SSLContext")
-        checks.instance("lookupd_tls", lookupd_tls, _context_types(), "an ssl.SSLContext")
-        if lookupd_tls and not any(url.startswith("https") for url in self.lookupds):
+        checks.instance("tls", given.tls, (bool, *_context_types()), "a bool or an ssl.SSLContext")
+        checks.instance("lookupd_tls", given.lookupd_tls, _context_types(), "an ssl.SSLContext")
+        if given.lookupd_tls and not any(url.startswith("https") for url in self.lookupds):
             raise ValueError("lookupd_tls needs an https:// URL in lookupd")
-        self.tls, self.lookupd_tls = tls, lookupd_tls
-        self.lookupd_token = addresses.check_token("lookupd_token", lookupd_token, self.lookupds)
-        self.spool = None if spool is None else _check_spool(spool)
-        self.spool_limit = checks.integer("spool_limit", spool_limit, most=2**62)
-        checks.instance("telemetry", telemetry, bool, "True or False")
-        self.telemetry = telemetry
-        self.secret = _check_secret(auth_secret)
-        self.timeout = checks.timeout("timeout", timeout)
-        self.heartbeat_interval = checks.seconds("heartbeat_interval", heartbeat_interval, least=1)
-        self.poll_interval = checks.timeout("lookupd_poll_interval", lookupd_poll_interval)
-        checks.instance("reconnect", reconnect, Backoff, "a Backoff")
-        self.reconnect = reconnect
-        self.strategy = checks.choice("strategy", strategy, get_args(Strategy))
-        self.max_message_size = checks.integer("max_message_size", max_message_size)
+        self.tls: bool | ssl.SSLContext | None = given.tls
+        self.lookupd_tls: ssl.SSLContext | None = given.lookupd_tls
+        self.lookupd_token = addresses.check_token(
+            "lookupd_token", given.lookupd_token, self.lookupds
+        )
+        self.spool = None if given.spool is None else _check_spool(given.spool)
+        self.spool_limit = checks.integer("spool_limit", given.spool_limit, most=2**62)
+        self.telemetry = checks.flag("telemetry", given.telemetry)
+        self.secret = _check_secret(given.auth_secret)
+        self.timeout = checks.timeout("timeout", given.timeout)
+        self.heartbeat_interval = checks.seconds(
+            "heartbeat_interval", given.heartbeat_interval, least=1
+        )
+        self.poll_interval = checks.timeout("lookupd_poll_interval", given.lookupd_poll_interval)
+        checks.instance("reconnect", given.reconnect, Backoff, "a Backoff")
+        self.reconnect: Backoff = given.reconnect
+        self.strategy: Strategy = checks.choice("strategy", given.strategy, get_args(Strategy))
+        self.max_message_size = checks.integer("max_message_size", given.max_message_size)
 
-        checks.choice("compression", compression, (None, *get_args(Compression)))
-        checks.instance("hostname", hostname, (str, type(None)), "a str")
-        checks.instance("client_id", client_id, (str, type(None)), "a str")
-        hostname = hostname or socket.gethostname()
+        checks.choice("compression", given.compression, (None, *get_args(Compression)))
+        checks.instance("hostname", given.hostname, (str, type(None)), "a str")
+        checks.instance("client_id", given.client_id, (str, type(None)), "a str")
+        hostname = given.hostname or socket.gethostname()
         self.identity: dict[str, object] = {
-            "client_id": client_id or hostname.partition(".")[0],
+            "client_id": given.client_id or hostname.partition(".")[0],
             "hostname": hostname,
             "user_agent": f"simplensq/{__version__}",
-            "snappy": compression == "snappy",
-            "deflate": compression == "deflate",
-            "deflate_level": checks.integer("deflate_level", deflate_level, most=9),
+            "snappy": given.compression == "snappy",
+            "deflate": given.compression == "deflate",
+            "deflate_level": checks.integer("deflate_level", given.deflate_level, most=9),
         }
-        for name, place in ("topology_region", topology_region), ("topology_zone", topology_zone):
-            if place is not None:
+        for name in "topology_region", "topology_zone":
+            if (place := getattr(given, name)) is not None:
                 checks.instance(name, place, str, "a str")
                 self.identity[name] = place
-        if msg_timeout is not None:
-            checks.seconds("msg_timeout", msg_timeout, least=1)
-            self.identity["msg_timeout"] = round(msg_timeout * 1000)
+        if given.msg_timeout is not None:
+            checks.seconds("msg_timeout", given.msg_timeout, least=1)
+            self.identity["msg_timeout"] = round(given.msg_timeout * 1000)
 
     def for_node(self, nsqd: str) -> Settings:
         settings, address = object.__new__(Settings), addresses.nsqd(nsqd)
@@ -125,7 +101,7 @@ class Settings:
 
 
 def _context_types() -> tuple[type, ...]:
-    # Whoever made a context has imported ssl; everyone else is spared the cost.
+    # A program that has made a context has imported ssl. Others need not wait for that import.
     return type(None), getattr(sys.modules.get("ssl"), "SSLContext", type(None))
 
 

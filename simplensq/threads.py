@@ -20,14 +20,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import Empty, SimpleQueue
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import TypeVar
 
-from simplensq import logs, process
+from simplensq import process
 from simplensq.clock import monotonic
 
 _T = TypeVar("_T")
-_NAP = 0.25  # A signal that lands just before a wait, or on another thread, is seen after this.
+# A signal that comes just before a wait, or on another thread, is seen after this many seconds.
+_LONGEST_WAIT = 0.25
 
 
 def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
@@ -35,9 +36,9 @@ def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
     is_green = not isinstance(_thread.start_new_thread, BuiltinFunctionType)
     if is_green and isinstance(queue.get, BuiltinFunctionType):
         return _poll(queue, deadline)
-    while (left := deadline - monotonic()) > _NAP:
+    while (left := deadline - monotonic()) > _LONGEST_WAIT:
         try:
-            return queue.get(timeout=_NAP)
+            return queue.get(timeout=_LONGEST_WAIT)
         except Empty:
             continue
     return queue.get(timeout=max(left, 0))
@@ -63,13 +64,30 @@ def holding(lock: _thread.LockType) -> Iterator[None]:
         lock.release()
 
 
+def _call_for_log_handler(function: Callable[..., object], *args: object) -> None:
+    """Mark the stack of a thread that works for a log handler."""
+    function(*args)
+
+
+def is_in_log_handler() -> bool:
+    """Tell whether a log handler is running on this thread, or has started it."""
+    handler = getattr(sys.modules.get("logging"), "Handler", None)
+    if handler is None:
+        return False
+    marks = (_call_for_log_handler.__code__, getattr(handler.handle, "__code__", None))
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not marks[0] and frame.f_code is not marks[1]:
+        frame = frame.f_back
+    return frame is not None
+
+
 class Task:
     """A call on a thread that does not hold up the interpreter's exit."""
 
     def __init__(self, name: str, target: Callable[..., object], *args: object) -> None:
         self._name = f"simplensq {name}"
-        if logs.is_in_handler():
-            target = partial(logs.call_for_handler, target)
+        if is_in_log_handler():
+            target = partial(_call_for_log_handler, target)
         self._call: tuple[Callable[..., object], tuple[object, ...]] | None = target, args
         self._pid = os.getpid()
         self._started = False
@@ -106,9 +124,9 @@ class Task:
         deadline = monotonic() + timeout
         while self.is_alive() and (now := monotonic()) < deadline:
             with suppress(Empty):
-                self._ended.put(wait_for(self._ended, min(deadline, now + _NAP)))
+                self._ended.put(wait_for(self._ended, min(deadline, now + _LONGEST_WAIT)))
         if self._call is None and self._thread and self._thread.is_alive():
-            self._thread.join(_NAP)  # It is on its last few instructions.
+            self._thread.join(_LONGEST_WAIT)  # It is on its last few instructions.
 
     def _launch(self) -> None:
         if self._claim.acquire(blocking=False):

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _Object = dict[str, Any]
 
 _CODE = re.compile(r"[A-Z][A-Z0-9_]{0,63}")
-_MENDS = {
+_ADVICE = {
     "TOPIC_NOT_FOUND": "check the topic's name, or create it first",
     "CHANNEL_NOT_FOUND": "check the channel's name, or create it first",
     "INVALID_OPTION": "use the name of one of its flags, with '_' for '-'",
@@ -90,7 +90,7 @@ def name_list(body: bytes, key: str) -> list[str]:
 
 
 def producers(body: bytes) -> tuple[list[Producer], list[str]]:
-    """Return the producers that can be dialled, and what is wrong with each of the others."""
+    """Return the producers with a usable address, and what is wrong with each of the others."""
     usable, faults = [], []
     for entry in _items(_object(body, having="producers"), "producers", dict):
         try:
@@ -223,7 +223,7 @@ def _unexpected(fault: str) -> ProtocolError:
 def _refusal(status: int, reason: object) -> ServerError:
     code = reason if isinstance(reason, str) and _CODE.fullmatch(reason) else f"HTTP_{status}"
     if 300 <= status < 400:
-        mend = "redirects are not followed, so give the server's own URL"
+        advice = "redirects are not followed, so give the server's own URL"
     else:
-        mend = _MENDS.get(code, "see its log, and that of any proxy in front of it")
-    return ServerError(f"it answered {code}; {mend}", code, status=status)
+        advice = _ADVICE.get(code, "see its log, and that of any proxy in front of it")
+    return ServerError(f"it answered {code}; {advice}", code, status=status)

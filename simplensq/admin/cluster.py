@@ -40,7 +40,7 @@ class IncompleteError(NSQError):
 
 
 class _Candidate(NamedTuple):
-    """Where a node is said, or guessed, to be."""
+    """The addresses of a node, as they were given, listed or guessed."""
 
     tcp: Address | None
     http: str

@@ -52,7 +52,7 @@ class _Admin:
         self._call("GET", "/ping", answers.pong)
 
     def info(self) -> dict[str, Any]:
-        """Return what the server says of itself, which always includes ``version``."""
+        """Return the server's information about itself, which always includes ``version``."""
         return self._call("GET", "/info", answers.info)
 
     def create_topic(self, topic: str) -> None:
@@ -92,7 +92,7 @@ class NsqdAdmin(_Admin):
     :param timeout: Seconds allowed for each call.
     :param tls: For an ``https://`` URL, a context to use in place of the system's roots.
     :param token: Sent as a Bearer token, for a proxy in front of the server.
-    :param ip: The one to use of the host name's several addresses. TLS still verifies the name.
+    :param ip: The IP address to use, if the host name has several. TLS still verifies the name.
     """
 
     _program = "nsqd"
@@ -141,14 +141,14 @@ class NsqdAdmin(_Admin):
 class LookupdAdmin(_Admin):
     """The HTTP interface of one nsqlookupd. Its commands change its registry, and no nsqd.
 
-    It takes the same arguments as ``NsqdAdmin``. The port defaults to 4161.
+    It takes the same arguments as :class:`NsqdAdmin`. The port defaults to 4161.
     """
 
     _program = "nsqlookupd"
     _default_port = addresses.LOOKUPD_HTTP_PORT
 
     def lookup(self, topic: str) -> list[Producer]:
-        """Return the nodes that have the topic: none, if the topic is unknown."""
+        """Return the nodes that have the topic. The list is empty if the topic is unknown."""
         return self._producers("/lookup", **_checked(topic=topic))[0]
 
     def nodes(self) -> list[Producer]:
@@ -197,7 +197,7 @@ def _checked(**named: str) -> dict[str, str]:
 @functools.lru_cache(maxsize=256)
 def _warn_once(url: str, count: int, fault: str) -> None:
     log.warning(
-        "nsqlookupd at %s lists %d node(s) that cannot be dialled (%s); "
+        "nsqlookupd at %s lists %d node(s) with an unusable address (%s); "
         "see nsqd's --broadcast-address",
         url,
         count,

@@ -128,7 +128,7 @@ class Bus:
         if timeout is not None:
             checks.timeout("timeout", timeout)
         checks.instance("subject", subject, str, "a str")
-        checks.instance("discard_waiting", discard_waiting, bool, "True or False")
+        checks.flag("discard_waiting", discard_waiting)
         self._check_open()
         before_join = None
         if not discard_waiting:

@@ -44,7 +44,7 @@ _CODES = {
 }
 
 # The library's advice names its keyword arguments.
-_OPTIONS = {
+OPTION_FOR_ARGUMENT = {
     "pass auth_secret": "set NSQ_AUTH_SECRET or give --secret-file",
     "auth_secret ": "the secret ",
     ", or pass tls=False": "",
@@ -78,7 +78,7 @@ def explain(error: BaseException) -> Failure:
     if isinstance(error, Interrupted):
         return Failure(128 + error.signal, f"stopped by {error.signal.name}")
     line = str(error)
-    for argument, option in _OPTIONS.items():
+    for argument, option in OPTION_FOR_ARGUMENT.items():
         line = line.replace(argument, option)
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
     return Failure(next(codes, Exit.OTHER_FAILURE), line)

@@ -17,6 +17,8 @@ on a built-in container or one assignment, so it is atomic with or without the G
 5. A reader that runs out of messages stores a new ``Wait`` in ``Reader.wait``, and looks at the
    buffer once more. The I/O thread fills the buffer first, and looks for waits afterwards.
 
+A subscription with a ``rate`` takes the lock for step 1.
+
 Besides these, each thread has flags and counts that it alone writes and that others only read.
 ``docs/architecture.rst`` follows one message through the modules.
 """

@@ -1,10 +1,11 @@
-"""The options of a subscription, checked."""
+"""The options of a subscription, checked once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from simplensq import checks
@@ -18,68 +19,53 @@ if TYPE_CHECKING:
 
 
 class Options:
-    """The arguments of :meth:`simplensq.Client.subscribe`, which documents them."""
+    """The arguments of :meth:`simplensq.Client.subscribe`, which lists and documents them."""
 
-    def __init__(
-        self,
-        topic: str | Iterable[str],
-        channel: str,
-        *,
-        limit: int | None,
-        idle_timeout: float | None,
-        max_in_flight: int,
-        rate: float | None,
-        auto_touch: bool,
-        backoff: Backoff | None,
-        max_attempts: int | None,
-        dead_letter: str | DeadLetterTopic | Callable[[Message], object] | None,
-        retry_delay: Backoff | Callable[[Message], float] | None,
-        dedupe: bool | Callable[[Message], Hashable],
-        sample_rate: int,
-        all_nodes: bool,
-        before_join: Callable[[str, str], object] | None,
-    ) -> None:
-        self._dead_letter = dead_letter
-        dead_letter_topic = _check_dead_letter(dead_letter)
-        self.topics = names.Topics(topic, except_for=dead_letter_topic)
+    def __init__(self, given: SimpleNamespace) -> None:
+        self._dead_letter: str | DeadLetterTopic | Callable[[Message], object] | None = (
+            given.dead_letter
+        )
+        dead_letter_topic = _check_dead_letter(given.dead_letter)
+        self.topics = names.Topics(given.topic, except_for=dead_letter_topic)
         if dead_letter_topic in self.topics.names:
             raise ValueError(
                 f"dead_letter {dead_letter_topic!r} is a topic that this subscription reads"
             )
-        self.channel = names.check("channel", channel)
-        self.limit = None if limit is None else checks.integer("limit", limit, least=0)
-        if idle_timeout is not None:
-            checks.seconds("idle_timeout", idle_timeout)
-        self.idle_timeout = idle_timeout
-        self.max_in_flight = checks.integer("max_in_flight", max_in_flight)
-        self.rate = None if rate is None else checks.rate("rate", rate)
-        self.sample_rate = checks.integer("sample_rate", sample_rate, least=0, most=99)
-        checks.instance("auto_touch", auto_touch, bool, "True or False")
-        self.auto_touch = auto_touch
-        checks.instance("all_nodes", all_nodes, bool, "True or False")
-        self.all_nodes = all_nodes
-        checks.instance("backoff", backoff, (Backoff, type(None)), "a Backoff or None")
-        self.backoff = backoff
-        if not isinstance(dedupe, bool):
-            checks.function("dedupe", dedupe)
-        self.dedupe_key = attrgetter("id") if dedupe is True else dedupe
+        self.channel = names.check("channel", given.channel)
+        self.limit = None if given.limit is None else checks.integer("limit", given.limit, least=0)
+        if given.idle_timeout is not None:
+            checks.seconds("idle_timeout", given.idle_timeout)
+        self.idle_timeout: float | None = given.idle_timeout
+        self.max_in_flight = checks.integer("max_in_flight", given.max_in_flight)
+        self.rate = None if given.rate is None else checks.rate("rate", given.rate)
+        self.sample_rate = checks.integer("sample_rate", given.sample_rate, least=0, most=99)
+        self.auto_touch = checks.flag("auto_touch", given.auto_touch)
+        self.all_nodes = checks.flag("all_nodes", given.all_nodes)
+        checks.instance("backoff", given.backoff, (Backoff, type(None)), "a Backoff or None")
+        self.backoff: Backoff | None = given.backoff
+        if not isinstance(given.dedupe, bool):
+            checks.function("dedupe", given.dedupe)
+        self.dedupe_key: Callable[[Message], Hashable] | None = (
+            attrgetter("id") if given.dedupe is True else given.dedupe or None
+        )
 
-        if max_attempts is not None:
-            checks.integer("max_attempts", max_attempts, most=65_535)
-            if dead_letter is None:
+        if given.max_attempts is not None:
+            checks.integer("max_attempts", given.max_attempts, most=65_535)
+            if given.dead_letter is None:
                 raise ValueError("max_attempts needs dead_letter, so that nothing is lost")
-        self.max_attempts = max_attempts
-        self.retry_delays, self.retry_delay_function = REQUEUE_DELAY, None
-        if isinstance(retry_delay, Backoff):
-            if retry_delay.attempts is not None:
+        self.max_attempts: int | None = given.max_attempts
+        self.retry_delays = REQUEUE_DELAY
+        self.retry_delay_function: Callable[[Message], float] | None = None
+        if isinstance(given.retry_delay, Backoff):
+            if given.retry_delay.attempts is not None:
                 raise ValueError("retry_delay cannot limit the attempts; give max_attempts")
-            self.retry_delays = retry_delay
-        elif retry_delay is not None:
-            checks.function("retry_delay", retry_delay, "a Backoff or a function")
-            self.retry_delay_function = retry_delay
-        if before_join is not None:
-            checks.function("before_join", before_join)
-        self.before_join = before_join
+            self.retry_delays = given.retry_delay
+        elif given.retry_delay is not None:
+            checks.function("retry_delay", given.retry_delay, "a Backoff or a function")
+            self.retry_delay_function = given.retry_delay
+        if given.before_join is not None:
+            checks.function("before_join", given.before_join)
+        self.before_join: Callable[[str, str], object] | None = given.before_join
 
     def dead_letter_function(
         self, publish: Callable[[str, bytes], None]

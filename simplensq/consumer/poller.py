@@ -15,11 +15,11 @@ from simplensq.consumer.ioloop import Handler, IOLoop
 from simplensq.consumer.options import Options
 from simplensq.errors import NSQError
 from simplensq.logs import log
+from simplensq.lookupd.lookups import Lookups, reachable
+from simplensq.lookupd.retirements import Retirements
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
-from simplensq.net.lookupd import Lookups, reachable
 from simplensq.net.resolver import may_be_several
-from simplensq.net.retirements import Retirements
 from simplensq.wire import names
 
 if TYPE_CHECKING:

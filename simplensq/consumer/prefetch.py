@@ -21,8 +21,8 @@ RECENT_FACTOR = 4
 EARNING_AFTER_HAND_BACK = 1 / 64
 EPHEMERAL_SLOTS = 200
 
-SHELF_LIFE = 1.0  # Seconds that a message which was asked for may wait before it is handed back.
-SURPLUS_SHELF_LIFE = 0.1  # The same for one that came only because several nodes sent at once.
+LONGEST_WAIT = 1.0  # Seconds that a prefetched message may wait before it is handed back.
+LONGEST_SURPLUS_WAIT = 0.1  # The same, if it came only because several nodes sent at once.
 SURPLUS_SPACING = 0.01  # Those go back one by one, or another consumer would get them all.
 
 
@@ -78,7 +78,7 @@ class Prefetch:
     def return_time(self, now: float, is_surplus: bool) -> float:
         """Return when to hand back messages that arrive now, if the loop has not taken them."""
         if not is_surplus:
-            return now + SHELF_LIFE + 2 * self._delay
-        spaced = max(now + SURPLUS_SHELF_LIFE, self._surplus_returns_at + SURPLUS_SPACING)
-        self._surplus_returns_at = min(spaced, now + SHELF_LIFE)
+            return now + LONGEST_WAIT + 2 * self._delay
+        spaced = max(now + LONGEST_SURPLUS_WAIT, self._surplus_returns_at + SURPLUS_SPACING)
+        self._surplus_returns_at = min(spaced, now + LONGEST_WAIT)
         return self._surplus_returns_at

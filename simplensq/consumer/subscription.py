@@ -25,9 +25,9 @@ _ALONE = (Verdict.LAST_TRY, Verdict.SUSPECT)
 class Subscription:
     """The messages of a channel, as an iterator and a context manager.
 
-    Made by :meth:`Client.subscribe`. A new loop goes on where the last one was left, unless
-    that ended by ``limit`` or :meth:`stop`. Several threads may each run a loop over it. If it
-    is dropped without :meth:`close`, it disconnects once its messages have been acknowledged.
+    :meth:`Client.subscribe` makes it. A new loop goes on where the last one stopped, unless that
+    was ended by ``limit`` or :meth:`stop`. Several threads may each run a loop over it. If it is
+    dropped without :meth:`close`, it disconnects once its messages have been acknowledged.
     """
 
     def __init__(self, consumer: Consumer) -> None:
@@ -150,11 +150,11 @@ class Subscription:
             self._consumer.buffer.quorum = 1
 
     def stop(self) -> None:
-        """End the loop for good, after its current message. Safe in a signal handler."""
+        """End the loop for good, after its current message. A signal handler may call this."""
         self._consumer.stop()
 
     def pause(self) -> None:
-        """Hand back what was prefetched, and make the loop wait until :meth:`resume`."""
+        """Requeue the prefetched messages, and make the loop wait until :meth:`resume`."""
         self._consumer.pause(True)
 
     def resume(self) -> None:
@@ -162,7 +162,7 @@ class Subscription:
         self._consumer.pause(False)
 
     def close(self) -> None:
-        """Send every acknowledgement given, requeue all other messages, and disconnect."""
+        """Send every finish and requeue so far, requeue all other messages, and disconnect."""
         self._consumer.close()
         self._suspended.clear()
 

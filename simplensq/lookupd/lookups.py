@@ -112,8 +112,8 @@ class Lookups(Generic[_T]):
         One that failed last time is not waited for, once another has answered.
         """
         waiting = [source.latest[1] for source in self._sources if source.latest[0] < since]
-        all_sick = all(isinstance(outcome, NSQError) for outcome in waiting)
-        return not waiting or (all_sick and bool(self.answers(since)))
+        all_failed = all(isinstance(outcome, NSQError) for outcome in waiting)
+        return not waiting or (all_failed and bool(self.answers(since)))
 
     def _ask(
         self, source: _Source[_T], question: Callable[[LookupdAdmin], _T], asked_at: float

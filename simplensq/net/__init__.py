@@ -1,1 +1,1 @@
-"""Reaching servers: addresses, connections, dialling and discovery."""
+"""Reaching a server: addresses, sockets, connections to nsqd, and HTTP."""

@@ -25,11 +25,11 @@ class Connection:
         self.stream = Stream(max_message_size)
         self.terms = Terms()
         self.round_trip = math.inf
-        """The quickest answer to a question so far, in seconds."""
+        """The shortest time from a command to its reply so far, in seconds."""
         process.reset_after_fork(self)
 
-    def converse(self, conversation: Conversation[_T], deadline: float) -> _T:
-        """Do the writing and the waiting for a conversation; return its result."""
+    def run_handshake(self, conversation: Conversation[_T], deadline: float) -> _T:
+        """Do the writing and the reading for a step of the handshake, and return its result."""
         try:
             output = next(conversation)
             while True:
@@ -57,11 +57,11 @@ class Connection:
         raise EOFError
 
     def close(self) -> None:
-        """Drop the descriptor and say nothing, which is also all that a forked child may do."""
+        """Close the descriptor without sending anything, so that a forked child may call this."""
         self.socket.close()
 
     after_fork = close
 
     def __del__(self) -> None:
-        if sock := vars(self).get("socket"):  # An interrupt can leave it with no owner.
+        if sock := vars(self).get("socket"):  # An interrupt can cut __init__ short.
             sock.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from simplensq import threads
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from simplensq.wire.tls import TLS
 
 FAILURES = (OSError, EOFError, NSQError)
-"""What using a connection can raise. :meth:`Dialer.diagnose` makes sense of each."""
+"""What using a connection can raise. :meth:`Dialer.diagnose` explains each."""
 
 NEW_TOPIC_ADVICE = "if the topic is new, check every nsqlookupd: nsqd waits 5 s for one that hangs"
 
@@ -37,7 +37,7 @@ class NoReply(TimeoutError):
 
 
 def is_outage(error: NSQError) -> bool:
-    """Tell a failure that time may mend from a refusal, which will only be repeated."""
+    """Tell whether a later attempt may succeed. A refusal would only be repeated."""
     return isinstance(error, ConnectError) and not isinstance(error, TLSError)
 
 
@@ -53,7 +53,7 @@ def combine(errors: Sequence[NSQError]) -> NSQError:
 
 
 class Dialer:
-    """Dials for one client, from any thread, and remembers what each node turned out to need."""
+    """Opens connections for one client, from any thread, and remembers what each node needs."""
 
     def __init__(
         self, settings: Settings, events: Events, resolver: Resolver | None = None
@@ -68,7 +68,8 @@ class Dialer:
 
     def publisher(self, address: Address, deadline: float) -> Connection:
         """Connect with heartbeats off, so that an idle connection needs no attention."""
-        return self._dial(address, deadline, {"heartbeat_interval": -1}, None)
+        identity = {"heartbeat_interval": -1}
+        return self._retry(address, lambda: self._connect(address, deadline, identity, None))
 
     def subscriber(
         self, address: Address, deadline: float, topic: str, channel: str, sample_rate: int
@@ -79,10 +80,12 @@ class Dialer:
         # not check its own default.
         if (interval := self.settings.heartbeat_interval) != _NSQD_HEARTBEAT_INTERVAL:
             identity["heartbeat_interval"] = round(interval * 1000)
-        return self._dial(address, deadline, identity, (topic, channel))
+        return self._retry(
+            address, lambda: self._connect(address, deadline, identity, (topic, channel))
+        )
 
     def adapt(self, address: Address, error: Exception) -> bool:
-        """Learn from ``error``; tell whether a new connection would avoid it."""
+        """Change how the node is connected to, if that avoids ``error``. Tell whether it does."""
         if isinstance(error, TLSNeeded) and self.settings.tls is None:
             self._needs_tls.add(address)
             return True
@@ -109,23 +112,18 @@ class Dialer:
             return result
         return ConnectError(f"{place}: {self._describe(address, error)}")
 
-    def _dial(
-        self,
-        address: Address,
-        deadline: float,
-        identity: Mapping[str, object],
-        subscription: tuple[str, str] | None,
-    ) -> Connection:
-        lessons: set[type[Exception]] = set()
+    def _retry(self, address: Address, connect: Callable[[], Connection]) -> Connection:
+        """Connect again after each kind of refusal that ``adapt`` can avoid."""
+        adapted_to: set[type[Exception]] = set()
         while True:
             try:
-                return self._try(address, deadline, identity, subscription)
+                return connect()
             except Exception as error:  # Also a lack of threads or memory, which may pass.
-                if type(error) in lessons or not self.adapt(address, error):
+                if type(error) in adapted_to or not self.adapt(address, error):
                     raise self.diagnose(address, error) from error
-                lessons.add(type(error))
+                adapted_to.add(type(error))
 
-    def _try(
+    def _connect(
         self,
         address: Address,
         deadline: float,
@@ -158,13 +156,13 @@ class Dialer:
             return settings.secret
 
         try:
-            greeting = handshake.greet(connection.stream, identity, tls, secret)
-            connection.terms = connection.converse(greeting, deadline)
+            negotiation = handshake.negotiate(connection.stream, identity, tls, secret)
+            connection.terms = connection.run_handshake(negotiation, deadline)
             self._secret_has_worked |= authenticated
             if subscription:
                 joining = handshake.subscribe(connection.stream, *subscription)
                 try:
-                    connection.converse(joining, deadline)
+                    connection.run_handshake(joining, deadline)
                 except TimeoutError:
                     raise NoReply from None
         except BaseException:

@@ -1,1 +1,1 @@
-"""Getting messages confirmed: one at a time on the caller's thread, or pipelined."""
+"""Publishing messages, and waiting for nsqd to confirm them."""

@@ -1,4 +1,4 @@
-"""What may be published. Everything here is checked before any I/O."""
+"""Checks of the arguments for publishing. They all run before any I/O."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Many messages at once: cut into batches, sent ahead of their replies, and accounted for.
+"""Publishing many messages in batches, without waiting for each reply, and counting the outcomes.
 
 Each batch is first sent without waiting. If that goes wrong in any way, it falls back on
 :meth:`Pool.deliver`, which is where retrying is written.
@@ -90,7 +90,7 @@ class Batcher:
         self._forget_failures()
 
     def send(self, topic: str, delay: float, bodies: Sequence[bytes]) -> None:
-        """Put ``bodies`` on the wire, waiting for replies only to keep within the window."""
+        """Send ``bodies``, waiting for replies only to keep within the window."""
         self._renew_deadline()
         start = 0
         while start < len(bodies):
@@ -218,7 +218,7 @@ class Batcher:
             parts = [good[: len(good) // 2], good[len(good) // 2 :]]
         else:
             return self._record(batch, error)
-        self._renew_deadline()  # A rejection is an answer.
+        self._renew_deadline()  # A refusal shows that the node is working.
         for part in parts:
             self._deliver(batch._replace(bodies=part), self._call(batch.topic))
         return None

@@ -13,11 +13,11 @@ from simplensq import threads
 from simplensq.backoff import jittered
 from simplensq.clock import monotonic
 from simplensq.errors import NSQError
+from simplensq.lookupd.lookups import Lookups, reachable
+from simplensq.lookupd.retirements import Retirements
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import Dialer
-from simplensq.net.lookupd import Lookups, reachable
 from simplensq.net.resolver import may_be_several
-from simplensq.net.retirements import Retirements
 from simplensq.producer.connection import Connection
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class Node:
         self.idle: list[Connection] = []
         """Connections that nobody is using. Whoever pops one owns it."""
         self.error: NSQError | None = None
-        """Why it is left out, if it is."""
+        """Why publishing avoids it, or None if it is healthy."""
         self.was_lost = False
         self.failures = 0
-        """Since it last confirmed a message."""
+        """How often it has failed since it last confirmed a message."""
         self.backoff_until = -math.inf
         self.probe_at = math.inf
         self.unlisted_since = math.inf
@@ -134,19 +134,19 @@ class Nodes:
         backoff = self._settings.reconnect
         node.close_idle()
         node.error = error
-        # With no healthy node, every caller dials. That must not lengthen the backoff.
+        # With no healthy node, every caller tries to connect. That must not lengthen the backoff.
         if (now := monotonic()) >= node.backoff_until:
             # One that passes its probe and hangs on a message again would stall call after call.
-            relapsed = hung and node.failures > 0
+            hangs_again = hung and node.failures > 0
             node.failures += 1
             node.backoff_until = now + (
-                backoff.maximum if relapsed else backoff.delay(node.failures)
+                backoff.maximum if hangs_again else backoff.delay(node.failures)
             )
         node.probe_at = node.backoff_until
         self.review()
 
     def review(self) -> None:
-        """Take in the news from lookups and dials, and note when there is next work to start."""
+        """Apply the results of lookups and connection attempts, and note when work is next due."""
         with self._lock:
             if self._has_names:
                 self._use(self._resolver.members(*self._settings.nsqds))
@@ -187,7 +187,7 @@ class Nodes:
             for node in self.all.values():
                 if now >= node.probe_at:
                     node.probe_at = now + self._settings.timeout
-                    if self.healthy:  # Otherwise the caller is about to dial it anyway.
+                    if self.healthy:  # Otherwise the caller is about to connect to it anyway.
                         with suppress(RuntimeError):  # With no thread to spare, try later.
                             threads.spawn("probe", self._probe, node)
             self.review()
@@ -195,7 +195,7 @@ class Nodes:
     def discover(self, deadline: float) -> list[NSQError]:
         """Ask lookupd now, if nodes come from there, and wait a little for a healthy one.
 
-        If every lookupd has had its say, return the errors of those that failed.
+        If every lookupd has replied or failed, return the errors of those that failed.
         """
         if (discovery := self._look_up()) is None:
             return []

@@ -1,4 +1,4 @@
-"""Publishing without the wait.
+"""Publishing without waiting for each confirmation.
 
 The caller only fills a buffer. A thread that lives while there is work does all the I/O, so
 messages go out when the caller has stopped calling, and Ctrl-C cannot strike in mid-exchange.
@@ -104,7 +104,7 @@ class Pipeline:
         if failures := self._failures[:]:
             last, count = failures[-1], len(failures)
             unconfirmed = [pair for failure in failures for pair in failure.unconfirmed]
-            # No call from here on, so no interrupt and no other thread.
+            # These lines make no call, so no interrupt can come between them.
             if self._failures[:count] == failures:
                 last.unconfirmed = unconfirmed
                 del self._failures[:count]
@@ -203,6 +203,6 @@ class Pipeline:
         return routes
 
     def _stop_if_idle(self) -> bool:
-        self._running = False  # First, so that whoever adds work next starts a thread.
+        self._running = False  # This comes first, so that any new work starts a thread.
         self._running = bool(self._buffer or self._bulk) or not self._requests.empty()
         return not self._running

@@ -62,7 +62,7 @@ class Snappy:
     def decode(self, data: bytes) -> Iterator[bytes]:
         try:
             piece = self._decompressor.decompress(data)
-        except Exception as error:  # A bare OSError, which would pass for a socket's.
+        except Exception as error:  # It is a bare OSError, which would look like a socket error.
             raise ProtocolError(f"corrupt snappy stream ({error})") from error
         unfinished = self._decompressor.remains or b""
         if int.from_bytes(unfinished[1:4], "little") > _MAX_SNAPPY_CHUNK:

@@ -53,11 +53,11 @@ def has_redeliveries(stamps: list[bytes]) -> bool:
 
 
 class Parser:
-    """Holds bytes until they make whole frames. Of no more use once it has raised."""
+    """Holds bytes until they make whole frames. It cannot be used after it has raised an error."""
 
     def __init__(self, max_message_size: int) -> None:
         self._max_message_size = max_message_size
-        self._body_sizes: dict[bytes, int] = {}  # By message header, for those checked already.
+        self._body_sizes: dict[bytes, int] = {}  # It maps each header that has been checked.
         self._pieces: list[bytes] = []  # Joined once, when there is enough for a frame.
         self._needed = _HEADER.size
         self.buffered = 0
@@ -68,7 +68,7 @@ class Parser:
             self.buffered += len(data)
 
     def take_rest(self) -> bytes:
-        """Give up every byte not yet parsed."""
+        """Remove and return every byte that has not been parsed."""
         data = b"".join(self._pieces)
         self._pieces, self.buffered, self._needed = [], 0, _HEADER.size
         return data
@@ -113,7 +113,7 @@ class Parser:
     def _messages(self, data: bytes, start: int, frames: Frames) -> int:
         """Read the run of whole messages at ``start``; return where it ends.
 
-        This is the hot loop. Knowing a header by sight is twice as quick as unpacking it.
+        This is the hot loop. Looking a header up in a dict is twice as quick as unpacking it.
         """
         source = io.BytesIO(data)
         source.seek(start)

@@ -1,7 +1,7 @@
 """The opening of a connection: IDENTIFY, TLS, compression, AUTH and SUB, in that order.
 
 Each conversation is a generator. It yields bytes to write, is sent the next bytes read,
-and returns its result. Whoever drives it does the waiting.
+and returns its result. The caller does the reading and the writing.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Terms(NamedTuple):
     max_msg_timeout: float = 900.0
 
 
-def greet(
+def negotiate(
     stream: Stream,
     identity: Mapping[str, object],
     tls: TLS | None,
@@ -38,7 +38,7 @@ def greet(
     """Negotiate a connection. ``secret`` is called only if nsqd asks for one."""
     fields = {**identity, "feature_negotiation": True, "tls_v1": tls is not None}
     # An nsqd that requires TLS accepts a plain IDENTIFY, and refuses any other plain command. The
-    # NOP draws that refusal before a body or a secret is sent, and costs no round trip.
+    # NOP causes that refusal before a body or a secret is sent, and costs no round trip.
     opening = commands.MAGIC + (commands.NOP if tls is None else b"") + commands.identify(fields)
     offer = _parse_offer((yield from _ask(stream, opening)))
 

@@ -26,7 +26,7 @@ class Stream:
         self._buffer(layer.decode(self.take_rest()))
 
     def take_rest(self) -> bytes:
-        """Give up whatever was read past the last frame."""
+        """Remove and return whatever was read past the last frame."""
         return self._parser.take_rest()
 
     def encode(self, commands: bytes) -> bytes:
@@ -36,14 +36,14 @@ class Stream:
         return commands
 
     def frames(self, data: bytes) -> Iterator[Frames]:
-        """Take bytes from the socket; yield the frames they complete, a bounded lot at a time."""
+        """Take bytes from the socket, and yield the whole frames in groups of bounded size."""
         for piece in self._decode(data) if self._layers else (data,):
             self._parser.feed(piece)
             yield self._parser.frames()
 
     def reply(self, data: bytes = b"") -> Reply | None:
-        """Take bytes from a socket on which no message is due; return one reply, if whole."""
-        if not self._parser.buffered:  # The two cases that every plain publish meets.
+        """Take bytes from a socket on which no message is due; return any whole reply."""
+        if not self._parser.buffered:  # Every plain publish meets these two cases.
             if not data:
                 return None
             if data == _OK_FRAME and not self._layers:

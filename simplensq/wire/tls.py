@@ -56,7 +56,7 @@ class TLS:
         self._incoming.write(data)
         records = []
         try:
-            # Asking first spares an exception on most reads.
+            # Checking ``pending`` first avoids an exception on most reads.
             while self._incoming.pending and (record := self._session.read(_RECORD)):
                 records.append(record)
         except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):

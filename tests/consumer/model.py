@@ -363,7 +363,8 @@ class Process:
             connector=SimpleNamespace(submit=self._submit),
         )
         defaults = Client.subscribe.__kwdefaults__
-        self.consumer = Consumer(Options("t", channel, **defaults | options), shared, publish=None)
+        given = SimpleNamespace(topic="t", channel=channel, **defaults | options)
+        self.consumer = Consumer(Options(given), shared, publish=None)
         self.consumer.buffer.quorum = workers
         self.subscription = subscription.Subscription(self.consumer)
         for _ in range(workers):

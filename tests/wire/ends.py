@@ -76,7 +76,7 @@ class Pair:
         self._compress = self._decompress = bytes
         self._session = None
         client, server = tls_contexts(tls_version) if tls_version else (None, None)
-        greeting = handshake.greet(self.stream, {}, client and TLS(client, "127.0.0.1"), bytes)
+        greeting = handshake.negotiate(self.stream, {}, client and TLS(client, "127.0.0.1"), bytes)
         reads = (piece for data in self._greet(server, codec_name) for piece in split(data, sizes))
         converse(greeting, reads, self._from_client.write)
         parse(self.stream, reads)  # Deflate's OK is whole before the end of its flush.

@@ -28,9 +28,9 @@ def splits(data):
         yield split(data, [dice.randint(1, most) for _ in range(50)] + [len(data) // 20 + 1])
 
 
-def greet(stream, pieces):
+def negotiate(stream, pieces):
     """A recording can run ahead of the questions, so a last read may have nothing to add."""
-    return converse(handshake.greet(stream, {}, None, lambda: b"good"), chain(pieces, [b""]))
+    return converse(handshake.negotiate(stream, {}, None, lambda: b"good"), chain(pieces, [b""]))
 
 
 @pytest.mark.parametrize("name", CONNECTIONS)
@@ -39,7 +39,7 @@ def test_the_server_bytes_parse_to_the_recorded_frames(name):
         for pieces in splits(connection.received):
             stream, replies = Stream(MAX_MESSAGE_SIZE), connection.replies
             if connection.codec:  # Only the handshake can get past the start of compression.
-                greet(stream, pieces)
+                negotiate(stream, pieces)
                 replies = replies[2:]
             assert parse(stream, [b"", *pieces]) == (replies, connection.messages)
 
@@ -57,9 +57,9 @@ def test_the_handshake_ends_as_recorded_and_takes_no_frame_too_many(name):
             stream = Stream(MAX_MESSAGE_SIZE)
             if last.is_error:
                 with pytest.raises((ServerError, AuthError), match=last.text.split()[0].decode()):
-                    greet(stream, pieces)
+                    negotiate(stream, pieces)
                 continue
-            assert greet(stream, pieces) == (
+            assert negotiate(stream, pieces) == (
                 offer.get("max_rdy_count", 2500),
                 offer.get("msg_timeout", 60_000) / 1000,
                 offer.get("max_msg_timeout", 900_000) / 1000,
@@ -71,7 +71,7 @@ def test_the_handshake_ends_as_recorded_and_takes_no_frame_too_many(name):
 def test_nothing_follows_identify_once_tls_is_declined():
     [connection] = CONNECTIONS["identify_features_declined"]
     tls, writes = TLS(tls_contexts()[0], "127.0.0.1"), []
-    greeting = handshake.greet(Stream(100), {}, tls, lambda: b"secret")
+    greeting = handshake.negotiate(Stream(100), {}, tls, lambda: b"secret")
     with pytest.raises(TLSError, match="declined"):
         converse(greeting, split(connection.received, [1]), writes.append)
     assert len(list(filter(None, writes))) == 1
@@ -122,7 +122,7 @@ def test_compressed_commands_decode_to_what_was_recorded(name):
     """Compressors may differ in their output, so both sides are decompressed to be compared."""
     [connection] = CONNECTIONS[name]
     stream = Stream(MAX_MESSAGE_SIZE)
-    greet(stream, [connection.received[:4096]])
+    negotiate(stream, [connection.received[:4096]])
     bodies = [body for *_, body in connection.messages]
     ids = [nsqd_id.decode() + SUFFIX for _, _, nsqd_id, _ in connection.messages]
     ours = [

@@ -1,0 +1,1 @@
+"""What publishers and subscriptions share in finding nodes through nsqlookupd."""
