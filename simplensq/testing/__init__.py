@@ -1,4 +1,4 @@
-"""Throwaway NSQ clusters for tests."""
+"""Temporary NSQ clusters, and other tools for the tests of programs that use NSQ."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from simplensq.testing.cluster import Cluster
     from simplensq.testing.errors import BackendUnavailable, ClusterError
     from simplensq.testing.node import Node
+    from simplensq.testing.spy import Spy
 
 __all__ = [
     "AuthRequest",
@@ -19,6 +20,7 @@ __all__ = [
     "Cluster",
     "ClusterError",
     "Node",
+    "Spy",
     "available_backends",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "Cluster": "cluster",
     "ClusterError": "errors",
     "Node": "node",
+    "Spy": "spy",
     "available_backends": "backends",
 }
 

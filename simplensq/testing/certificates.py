@@ -1,4 +1,4 @@
-"""A throwaway certificate authority, with one certificate for servers and one for clients."""
+"""A temporary certificate authority, with one certificate for servers and one for clients."""
 
 from __future__ import annotations
 

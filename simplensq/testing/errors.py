@@ -4,8 +4,8 @@ from simplensq.errors import NSQError
 
 
 class ClusterError(NSQError):
-    """A server did not start, stop, freeze or thaw."""
+    """A test cluster could not do what was asked, such as start or stop a server."""
 
 
 class BackendUnavailable(ClusterError):
-    """The backend is not on this machine, or cannot give what was asked for."""
+    """The backend is not on this machine, or cannot provide the cluster that was asked for."""

@@ -1,57 +1,66 @@
-"""The servers of a cluster as a test sees them: each call returns once it has taken effect."""
+"""The servers of a cluster, as a test sees them. Each method returns once it has taken effect."""
 
 from __future__ import annotations
 
 import ssl
 import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from simplensq.admin import LookupdAdmin, NsqdAdmin, Producer
+from simplensq.admin import LookupdAdmin, NsqdAdmin, Producer, TopicStats
+from simplensq.clock import monotonic
 from simplensq.errors import NSQError, ServerError
-from simplensq.testing.backends.server import PATIENCE, Server
+from simplensq.net.addresses import Address
+from simplensq.testing.backends.server import TIMEOUT, Server
 from simplensq.testing.errors import ClusterError
-from simplensq.testing.plans import flag_value
 from simplensq.testing.ports import HOST
+from simplensq.testing.specs import flag_value
+from simplensq.testing.waiting import attempts
 
 _Admin = TypeVar("_Admin", NsqdAdmin, LookupdAdmin)
 _Node = TypeVar("_Node", "NsqdNode", "LookupdNode")
 
 
 class Node(ABC, Generic[_Admin]):
-    """One nsqd or nsqlookupd. Asking for the state that it is already in does nothing."""
+    """One nsqd or nsqlookupd of a :class:`Cluster`.
+
+    Each method returns once it has taken effect. It does nothing if the server is already in
+    that state.
+    """
 
     tcp_address: str
-    """Its TCP port, as ``host:port``."""
+    """The ``host:port`` of its TCP port."""
     http_address: str
-    """Its HTTP port, as ``host:port``."""
+    """The ``host:port`` of its HTTP port."""
     admin: _Admin
     """An ``NsqdAdmin`` or a ``LookupdAdmin`` for it."""
 
-    def __init__(self, server: Server) -> None:
-        self.tcp_address = f"{HOST}:{server.plan.tcp_port}"
-        self.http_address = f"{HOST}:{server.plan.http_port}"
+    def __init__(self, server: Server, admin_type: type[_Admin]) -> None:
         self._server = server
+        self._admin_type: type[_Admin] = admin_type
         self._state = "stopped"  # Or "running", "frozen", "closed".
         self._lock = threading.Lock()
+        self._set_addresses(f"{HOST}:{server.spec.tcp_port}", f"{HOST}:{server.spec.http_port}")
 
     def __repr__(self) -> str:
-        return f"<{self._server.plan.program} at {self.tcp_address}, {self._state}>"
+        return f"<{self._name}, {self._state}>"
 
     def start(self) -> None:
-        """Start it again with the same ports and data, and wait until lookups are up to date."""
+        """Start it again with the same data, and wait until nsqlookupd is up to date.
+
+        It keeps its ports, unless a Compose file lets Docker choose them.
+        """
         if self._state == "closed":
             raise ClusterError(f"{self!r} cannot start: its cluster is closed")
         self.thaw()
         if self._launch():
-            self._await_ready()
+            self._wait_until_ready()
             self._after_restart()
 
     def stop(self) -> None:
-        """End it as SIGTERM does, so that durable messages survive. It may be frozen."""
+        """End it as SIGTERM does, so that nsqd saves its messages. It may be frozen."""
         self._end(self._server.stop)
 
     def kill(self) -> None:
@@ -59,21 +68,31 @@ class Node(ABC, Generic[_Admin]):
         self._end(self._server.kill)
 
     def freeze(self) -> None:
-        """Halt it as SIGSTOP does: its sockets stay open, and it answers nothing."""
+        """Suspend it as SIGSTOP does: its sockets stay open, and it answers nothing."""
         if self._state in ("stopped", "closed"):
             raise ClusterError(f"{self!r} cannot be frozen: it is not running")
         self._change(("running",), self._server.freeze, "frozen")
 
     def thaw(self) -> None:
-        """Let it go on from where it was frozen."""
+        """Let it continue after :meth:`freeze`."""
         self._change(("frozen",), self._server.thaw, "running")
 
     def log(self) -> str:
-        """Return what the program has logged. The embedded servers keep no log."""
+        """Return what the server has logged. The embedded servers keep no log."""
         return self._server.log()
+
+    @property
+    def _name(self) -> str:
+        if self._server.service:
+            return f"the service {self._server.service}"
+        return f"{self._server.spec.program} at {self.tcp_address}"
 
     @abstractmethod
     def _after_restart(self) -> None: ...
+
+    def _set_addresses(self, tcp: str, http: str) -> None:
+        self.tcp_address, self.http_address = tcp, http
+        self.admin = self._admin_type(http)
 
     def _end(self, action: Callable[[], None]) -> None:
         self._change(("running", "frozen"), action, "stopped")
@@ -95,119 +114,154 @@ class Node(ABC, Generic[_Admin]):
             self._state = after
             return True
 
-    def _await_ready(self) -> None:
-        self._await("did not answer", self._answers)
+    def _wait_until_ready(self) -> None:
+        self._wait_until(self._is_ready, "did not answer")
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
+        addresses = self._server.addresses()
+        if addresses != (self.tcp_address, self.http_address):
+            self._set_addresses(*addresses)
         self.admin.ping()
         return True
 
-    def _await(self, complaint: str, condition: Callable[[], bool]) -> None:
-        """Poll, finely at first, until ``condition`` holds; fail early if the server ends."""
-        began = time.monotonic()
-        while True:
+    def _wait_until(self, condition: Callable[[], bool], problem: str) -> None:
+        """Wait until ``condition`` is true. Fail at once if the server exits."""
+        for _ in attempts(TIMEOUT):
             reason = ""
             try:
                 if condition():
                     return
             except NSQError as error:
                 reason = f" ({error})"
-            waited = time.monotonic() - began
             if self._state == "running" and self._server.has_exited():
                 self._state = "stopped"
-                raise self._failure("exited")
-            if waited > PATIENCE:
-                raise self._failure(f"{complaint} within {PATIENCE} s{reason}")
-            time.sleep(min(0.002 + waited / 10, 0.1))
+                raise self._error("exited")
+        raise self._error(f"{problem} within {TIMEOUT} s{reason}")
 
-    def _failure(self, complaint: str) -> ClusterError:
+    def _error(self, problem: str) -> ClusterError:
         lines = self.log().splitlines()
-        # Go follows a complaint about a flag with pages of usage, which would bury it.
+        # After an error in a flag, Go prints pages of usage text that would hide the error.
         usage = [index for index, line in enumerate(lines) if line.startswith("Usage of ")]
         tail = "\n".join(lines[: usage[-1] if usage else None][-20:])
-        name = f"{self._server.plan.program} at {self.tcp_address}"
-        return ClusterError(f"{name} {complaint}" + (tail and f". Its log ends:\n{tail}"))
+        return ClusterError(f"{self._name} {problem}" + (tail and f". Its log ends:\n{tail}"))
 
 
 class NsqdNode(Node[NsqdAdmin]):
+    """A :class:`Node` that is an nsqd."""
+
+    _advertised: tuple[str, str]  # The TCP and HTTP addresses that nsqlookupd lists for it.
+
     def __init__(
         self, server: Server, lookupds: list[LookupdNode], tls: ssl.SSLContext | None
     ) -> None:
-        super().__init__(server)
-        self.admin = NsqdAdmin(self.http_address)
+        super().__init__(server, NsqdAdmin)
         self._lookupds = lookupds
         self._tls = tls
 
     def _end(self, action: Callable[[], None]) -> None:
         super()._end(action)
-        for lookupd in _running(self._lookupds):
-            lookupd._await_absence(self)
+        for lookupd in running(self._lookupds):
+            lookupd._wait_until_unlisted(self)
 
     def _after_restart(self) -> None:
-        for lookupd in _running(self._lookupds):
-            lookupd._await_topics(self)
+        for lookupd in running(self._lookupds):
+            lookupd._wait_for_nsqds([self])
+            lookupd._wait_for_topics(self)
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
+        flags = self._server.spec.flags
         try:
-            return super()._answers()
+            super()._is_ready()
         except ServerError as error:
             if error.code != "TLS_REQUIRED":
                 raise
-        address = flag_value(self._server.plan.flags, "https-address")
-        self.admin = NsqdAdmin(f"https://{address}", tls=self._tls)
+            self.admin = NsqdAdmin(f"https://{flag_value(flags, 'https-address')}", tls=self._tls)
+        info = self.admin.info()
+
+        def advertised(kind: str) -> str:
+            port = int(flag_value(flags, f"broadcast-{kind}-port") or 0) or info[f"{kind}_port"]
+            return str(Address(info["broadcast_address"].strip("[]"), port))
+
+        self._advertised = advertised("tcp"), advertised("http")
         return True
 
+    def _address_map(self) -> dict[str, str]:
+        """Map what a Compose service advertises to the ports that it publishes."""
+        if not self._server.service:
+            return {}
+        result = dict(zip(self._advertised, (self.tcp_address, self.http_address), strict=True))
+        for kind, address in zip(("tcp", "http"), self._advertised, strict=True):
+            # A port of this machine that the file names in a flag may be that of a proxy.
+            has_flag = flag_value(self._server.spec.flags, f"broadcast-{kind}-port")
+            if has_flag and address.startswith((f"{HOST}:", "localhost:")):
+                result[address] = address
+        return result
+
     def _find_in(self, producers: list[Producer]) -> Producer | None:
-        plan = self._server.plan
         for producer in producers:
-            # Either port will do, as a test may advertise a proxy's in place of the other.
-            if producer.tcp_port == plan.tcp_port or producer.http_port == plan.http_port:
+            if (producer.tcp_address, producer.http_address) == self._advertised:
                 return producer
         return None
 
-    def _nudge(self) -> None:
-        """Give nsqd news for its lookupds. Otherwise it redials one only every 15 seconds."""
+    def _reconnect_to_lookupds(self) -> None:
+        """Make nsqd connect now, by changing a topic. Otherwise it tries every 15 seconds."""
         with suppress(NSQError):
-            self.admin.create_topic("simplensq.nudge#ephemeral")
-            self.admin.delete_topic("simplensq.nudge#ephemeral")
+            self.admin.create_topic("simplensq.reconnect#ephemeral")
+            self.admin.delete_topic("simplensq.reconnect#ephemeral")
 
 
 class LookupdNode(Node[LookupdAdmin]):
+    """A :class:`Node` that is an nsqlookupd."""
+
     def __init__(self, server: Server, nsqds: list[NsqdNode]) -> None:
-        super().__init__(server)
-        self.admin = LookupdAdmin(self.http_address)
+        super().__init__(server, LookupdAdmin)
         self._nsqds = nsqds
 
     def _after_restart(self) -> None:
-        self._await_nsqds(grace=0)
-        for nsqd in _running(self._nsqds):
-            self._await_topics(nsqd)
+        self._wait_for_nsqds(running(self._nsqds), reconnect_after=0)
+        for nsqd in running(self._nsqds):
+            self._wait_for_topics(nsqd)
 
-    def _await_nsqds(self, grace: float) -> None:
-        """Wait until every running nsqd is listed, and nudge those that take over ``grace``."""
-        nudge_from = time.monotonic() + grace
+    def _wait_for_nsqds(self, nsqds: list[NsqdNode], reconnect_after: float = 0.5) -> None:
+        """Wait until they are all listed. Those that are slow are made to connect again."""
+        reconnect_at = monotonic() + reconnect_after
 
-        def all_listed() -> bool:
+        def are_all_listed() -> bool:
             listed = self.admin.nodes()
-            absent = [nsqd for nsqd in _running(self._nsqds) if not nsqd._find_in(listed)]
-            if time.monotonic() >= nudge_from:
-                for nsqd in absent:
-                    nsqd._nudge()
-            return not absent
+            missing = [nsqd for nsqd in nsqds if not nsqd._find_in(listed)]
+            if monotonic() >= reconnect_at:
+                for nsqd in missing:
+                    nsqd._reconnect_to_lookupds()
+            return not missing
 
-        self._await("did not hear from every nsqd", all_listed)
+        self._wait_until(are_all_listed, "did not list every nsqd (see --lookupd-tcp-address)")
 
-    def _await_topics(self, nsqd: NsqdNode) -> None:
-        def up_to_date() -> bool:
+    def _wait_for_topics(self, nsqd: NsqdNode) -> None:
+        def is_up_to_date() -> bool:
             entry = nsqd._find_in(self.admin.nodes())
             topics = {topic.name for topic in nsqd.admin.stats().topics}
             return entry is not None and set(entry.topics) == topics
 
-        self._await(f"did not learn the topics of {nsqd!r}", up_to_date)
+        self._wait_until(is_up_to_date, f"did not list the topics of {nsqd!r}")
 
-    def _await_absence(self, nsqd: NsqdNode) -> None:
-        self._await(f"did not drop {nsqd!r}", lambda: not nsqd._find_in(self.admin.nodes()))
+    def _wait_until_unlisted(self, nsqd: NsqdNode) -> None:
+        self._wait_until(lambda: not nsqd._find_in(self.admin.nodes()), f"did not drop {nsqd!r}")
 
 
-def _running(nodes: list[_Node]) -> list[_Node]:
+def running(nodes: Iterable[_Node]) -> list[_Node]:
+    """Return the nodes that are neither stopped nor frozen."""
     return [node for node in nodes if node._state == "running"]
+
+
+def topic_stats(nsqds: Iterable[NsqdNode], topic: str) -> dict[str, TopicStats | None]:
+    """Return the state of a topic on each running nsqd, by its TCP address."""
+    return {nsqd.tcp_address: nsqd.admin.stats(topic).topic(topic) for nsqd in running(nsqds)}
+
+
+def delete_if_present(delete: Callable[..., None], *names: str) -> None:
+    """Call an admin's ``delete_topic`` or ``delete_channel``, and ignore a "not found" error."""
+    try:
+        delete(*names)
+    except ServerError as error:
+        if error.code not in ("TOPIC_NOT_FOUND", "CHANNEL_NOT_FOUND"):
+            raise

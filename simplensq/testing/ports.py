@@ -13,8 +13,8 @@ def reserve(count: int, cleanup: ExitStack) -> list[int]:
     """Return free ports and, on Linux, keep them from other programs until ``cleanup``.
 
     Linux lets a server listen on a port to which an idle socket is bound, if both set
-    ``SO_REUSEADDR``. It hands that port to nobody else, and refuses connections to it while
-    the server is down. Other systems allow no such sharing, so there a port may get taken.
+    ``SO_REUSEADDR``. It gives that port to no other program, and refuses connections to it while
+    the server is down. Other systems do not allow this, so another program may take the port.
     """
     with ExitStack() as held:
         sockets = [held.enter_context(socket.socket()) for _ in range(count)]

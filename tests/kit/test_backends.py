@@ -64,7 +64,7 @@ def test_compose_cannot_add_to_its_file(options):
 
 def test_compose_needs_its_file_and_its_tool(engine, tmp_path):
     file = tmp_path / "compose.yml"
-    with pytest.raises(BackendUnavailable, match="there is no"):
+    with pytest.raises(BackendUnavailable, match="there is no Compose file"):
         Cluster(backend="compose", compose_file=file)
     file.touch()
     with pytest.raises(BackendUnavailable, match="needs 'docker compose' or 'docker-compose'"):

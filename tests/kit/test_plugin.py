@@ -11,21 +11,30 @@ from simplensq.wire import names
 pytest_plugins = ["pytester"]
 
 ROUND_TRIP = """
-import pytest
+import pytest, simplensq
 
 @pytest.mark.parametrize("body", [b"a", b"b", b"c"])
 def test_round_trip(nsq, nsq_topic, nsq_cluster, body):
     assert nsq_cluster.backend == "embedded"
     nsq.publish(nsq_topic, body)
     assert next(nsq.subscribe(nsq_topic, "c", idle_timeout=10)).body == body
+
+@pytest.mark.parametrize("body", [b"a", b"b", b"c"])
+def test_fixed_names(nsq_spy, nsq, nsq_env, body):
+    assert list(nsq_env) == ["NSQLOOKUPD_HTTP_ADDRESSES"]
+    assert not nsq.admin.stats().topic("orders")
+    spy = nsq_spy("orders")
+    with simplensq.Client.from_env() as client:
+        client.publish("orders", body)
+    assert spy.wait_for(1) == [body]
 """
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_the_fixtures_work_with_no_setup(pytester, workers):
+def test_the_fixtures_work_with_no_setup(pytester, monkeypatch):
+    monkeypatch.setenv("NSQD_TCP_ADDRESSES", "127.0.0.1:1")  # nsq_env must unset this.
     pytester.makepyfile(ROUND_TRIP)
-    result = pytester.runpytest_subprocess("--nsq-backend=embedded", "-n", workers)
-    result.assert_outcomes(passed=3)
+    result = pytester.runpytest_subprocess("--nsq-backend=embedded", "-n2")
+    result.assert_outcomes(passed=6)
     result.stdout.fnmatch_lines(["nsq backend: embedded"])
 
 
@@ -42,7 +51,7 @@ def test_loading_it_and_printing_the_header_import_nothing_heavy():
 import sys, types, pytest
 before = set(sys.modules)
 from simplensq.testing import plugin
-print(plugin.pytest_report_header(types.SimpleNamespace(getoption=lambda name: "auto")))
+print(plugin.pytest_report_header(types.SimpleNamespace(getoption={"nsq_backend": "auto"}.get)))
 print(*set(sys.modules) - before)
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -1,8 +1,8 @@
-"""The ways to run a server, and the choice among them.
+"""The ways to run a server, and how one of them is chosen.
 
 A backend is a module, imported only when it is considered, with two functions. ``check()``
 raises ``BackendUnavailable`` unless it can run with nothing to download, and
-``servers(order, folder, cleanup)`` returns the servers of a cluster, ready to be started.
+``servers(cluster, folder, cleanup)`` returns the servers of a cluster, ready to be started.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from simplensq.testing.errors import BackendUnavailable
 
 if TYPE_CHECKING:
     from simplensq.testing.backends.server import Server
-    from simplensq.testing.plans import Order
+    from simplensq.testing.specs import ClusterSpec
 
 NAMES = ("binary", "docker", "compose", "embedded")
 PROGRAMS = ("nsqd", "nsqlookupd")
@@ -26,7 +26,7 @@ PROGRAMS = ("nsqd", "nsqlookupd")
 class Backend(Protocol):
     def check(self) -> None: ...
 
-    def servers(self, order: Order, folder: Path, cleanup: ExitStack) -> list[Server]: ...
+    def servers(self, cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]: ...
 
 
 def available_backends() -> list[str]:
@@ -43,7 +43,7 @@ def resolve(name: str) -> str:
     return name
 
 
-def forecast() -> str:
+def describe_auto() -> str:
     """Say what "auto" stands for, as far as that is known without asking Docker."""
     return "binary" if all(map(shutil.which, PROGRAMS)) else "docker or embedded"
 

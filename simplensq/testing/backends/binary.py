@@ -9,9 +9,9 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from simplensq.testing import plans
+from simplensq.testing import specs
 from simplensq.testing.backends import PROGRAMS
-from simplensq.testing.backends.server import PATIENCE, Server
+from simplensq.testing.backends.server import TIMEOUT, Server
 from simplensq.testing.errors import BackendUnavailable, ClusterError
 
 
@@ -23,19 +23,19 @@ def check() -> None:
             )
 
 
-def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server]:
+def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:
     check()
-    return [Process(plan) for plan in plans.draw(order, folder, cleanup)]
+    return [Process(spec) for spec in specs.server_specs(cluster, folder, cleanup)]
 
 
 class Process(Server):
     _child: subprocess.Popen[bytes]
 
     def start(self) -> None:
-        # It stays in our process group, so that whatever kills the group does not orphan it.
-        with open(self.plan.folder / "log", "ab") as log:
+        # It stays in our process group, so that a signal to the group also ends it.
+        with open(self.spec.folder / "log", "ab") as log:
             self._child = subprocess.Popen(
-                [self.plan.program, *self.plan.flags],
+                [self.spec.program, *self.spec.flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -45,9 +45,9 @@ class Process(Server):
         self._child.terminate()
         self.thaw()
         try:
-            self._child.wait(PATIENCE)
+            self._child.wait(TIMEOUT)
         except subprocess.TimeoutExpired as error:
-            raise ClusterError(f"{self.plan.program} ignored SIGTERM for {PATIENCE} s") from error
+            raise ClusterError(f"{self.spec.program} ignored SIGTERM for {TIMEOUT} s") from error
 
     def kill(self) -> None:
         self.discard()
@@ -69,4 +69,4 @@ class Process(Server):
         return self._child.poll() is not None
 
     def log(self) -> str:
-        return (self.plan.folder / "log").read_text(errors="replace")
+        return (self.spec.folder / "log").read_text(errors="replace")

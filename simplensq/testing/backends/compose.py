@@ -1,177 +1,180 @@
 """The services of a Compose file.
 
-Compose makes the containers. Their commands and published ports then tell which are NSQ
-servers and where they listen, so this module never has to parse the file.
+Compose reads the file and makes the containers, so this module never parses YAML. It chooses the
+containers that form the cluster, and afterwards puts the project back as it was.
 """
 
 from __future__ import annotations
 
+import functools
+import os
 import shutil
 import subprocess
 from contextlib import ExitStack, suppress
-from pathlib import Path, PurePosixPath
-from typing import ClassVar
+from pathlib import Path
 
 import docker
 from docker.models.containers import Container
 
-from simplensq.testing import plans
-from simplensq.testing.backends.containers import IMAGE, Contained, engine, reporting
+from simplensq.testing.backends import compose_service as service
+from simplensq.testing.backends.docker import IMAGE, docker_errors, engine
 from simplensq.testing.backends.server import Server
 from simplensq.testing.errors import BackendUnavailable, ClusterError
+from simplensq.testing.specs import ClusterSpec, packaged_compose_file
 
-_DEFAULT_PORTS = {
-    "nsqd": {"tcp-address": "4150", "http-address": "4151"},
-    "nsqlookupd": {"tcp-address": "4160", "http-address": "4161"},
-}
+_STANDARD_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 
 
 def check() -> None:
-    with engine() as client, reporting("list its images"):
+    with engine() as client, docker_errors("list its images"):
         has_image = bool(client.images.list(IMAGE))
-        _Project(Path(plans.COMPOSE_FILE).absolute(), client)
+    _find_tool(os.environ.get("PATH"))
     if not has_image:
         raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
 
 
-def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server]:
-    if order.nsqd_flags or order.lookupd_flags:
+def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:
+    """Return the servers that were asked for, each kind followed by the others that still run."""
+    if cluster.nsqd_flags or cluster.lookupd_flags:
         raise BackendUnavailable(
-            f"the compose backend runs {order.compose_file} as it is written, and cannot add "
+            "the compose backend runs the Compose file as it is written, and cannot add "
             "TLS, AUTH or flags; edit the file or use another backend"
         )
     client = cleanup.enter_context(engine())
-    project = _Project(order.compose_file, client)
-    found = project.containers()
-    borrowed = list(filter(_is_up, found))
-    containers = found
-    if project.services() - set(map(_service, borrowed)):
-        cleanup.callback(project.restore, found)
+    project = _Project(cluster.compose_files, client)
+    names = project.run("config", "--services").split()
+    before = containers = project.containers()
+    borrowed = set(filter(_is_up, before))
+    # `up` is slow. If only NSQ servers are stopped, the nodes start those that are needed.
+    if set(names) - {service.name(each) for each in before if _is_up(each) or _is_server(each)}:
+        cleanup.callback(project.take_down, before)
         project.run("up", "--detach", "--no-recreate")
         containers = project.containers()
+    else:
+        cleanup.callback(_stop_again, before)
+    containers = [each for each in containers if service.name(each) in names]
 
-    chosen: list[Server] = []
-    for program, count in (("nsqd", order.nsqds), ("nsqlookupd", order.lookupds)):
-        offered = [container for container in containers if _program(container) == program]
-        if len(offered) < count:
+    result: list[Server] = []
+    has_lookupd = False
+    for program, count in (("nsqlookupd", cluster.lookupds), ("nsqd", cluster.nsqds)):
+        offered = [each for each in containers if service.program(each) == program]
+        if len(offered) < count and not (program == "nsqlookupd" and cluster.lookupd_is_optional):
             raise BackendUnavailable(
-                f"{order.compose_file} runs {len(offered)} {program}, not {count}; "
-                "edit the file or use another backend"
+                f"{project} runs {len(offered)} {program}, not {count} (its services are: "
+                f"{', '.join(sorted(names))}); add one with 'image: {IMAGE}' and "
+                f"'command: /{program}', or set COMPOSE_PROFILES if it is in a profile"
             )
-        chosen += [_Service(each, client, folder, each in borrowed) for each in offered[:count]]
-        # Lookups should not lead to a node that the test cannot see.
-        for surplus in set(offered[count:]) - set(borrowed):
-            with reporting(f"stop {surplus.name}"):
-                surplus.stop()
-    return chosen
+        for container in offered[:count]:
+            server = service.Service(container, client, folder, container in borrowed)
+            server.check(needs_lookupd=has_lookupd and program == "nsqd")
+            result.append(server)
+        has_lookupd = bool(result)
+        for container in offered[count:]:
+            if container not in borrowed and not service.is_named_by(container, containers):
+                # Otherwise nsqlookupd would send messages to a node that the test does not know.
+                _stop(container)
+            elif container.status == "running":
+                # Without published ports, the tests cannot put messages there.
+                with suppress(BackendUnavailable):
+                    server = service.Service(container, client, folder, container in borrowed)
+                    server.check(needs_lookupd=False)
+                    result.append(server)
+    return result
 
 
 class _Project:
-    """The Compose tool, pointed at one file."""
+    """The Compose tool, with the options that select one project."""
 
-    _services: ClassVar[dict[tuple[Path, bytes], set[str]]] = {}  # Each run of the tool is slow.
-
-    def __init__(self, file: Path, client: docker.DockerClient) -> None:
-        if not file.is_file():
-            raise BackendUnavailable(f"there is no {file}; give the path as compose_file")
-        self._command = [*_find_tool(), "--file", str(file)]
+    def __init__(self, files: list[Path], client: docker.DockerClient) -> None:
+        for file in files:
+            if not file.is_file():
+                raise BackendUnavailable(f"there is no Compose file {file}")
         self._client = client
-        self._version = (file, file.read_bytes())
+        self._folder = Path.cwd()  # A test may change it before the project is taken down.
+        self._environment = dict(os.environ)
+        self._command = [*_find_tool(os.environ.get("PATH"))]
+        if not files and not _compose_finds_a_file(self._folder):
+            # By default it would be named "testing", like its folder, and so might the user's.
+            self._command.append("--project-name=simplensq")
+            files = [packaged_compose_file()]
+        self._command += (f"--file={file}" for file in files)
+        self._name = " with ".join(map(str, files)) or f"the Compose project of {self._folder}"
+
+    def __str__(self) -> str:
+        return self._name
 
     def run(self, *arguments: str) -> str:
         command = [*self._command, *arguments]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        result = subprocess.run(
+            command,
+            cwd=self._folder,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
         if result.returncode != 0:
             raise ClusterError(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout
 
-    def services(self) -> set[str]:
-        if self._version not in self._services:
-            self._services[self._version] = set(self.run("config", "--services").split())
-        return self._services[self._version]
-
     def containers(self) -> list[Container]:
-        """Return the containers as they are now, in the order of their services' names."""
+        """Return the containers of the services, sorted by service name."""
         ids = self.run("ps", "--all", "--quiet").split()
-        with reporting("inspect the services"):
-            return sorted(map(self._client.containers.get, ids), key=_service)
+        with docker_errors("inspect the services"):
+            found = [self._client.containers.get(each) for each in ids]
+        # `docker compose run` makes one-off containers, which are not part of any service.
+        found = [each for each in found if each.labels["com.docker.compose.oneoff"] != "True"]
+        return sorted(found, key=lambda each: (service.name(each), each.name))
 
-    def restore(self, found: list[Container]) -> None:
-        """Remove the containers that were not ``found``, and stop those that were not up."""
-        if not found:
+    def take_down(self, before: list[Container]) -> None:
+        """Remove the containers that were not there ``before``, and stop those that were not up."""
+        if not before:
             self.run("down")
             return
-        was_up = {container: _is_up(container) for container in found}
-        with reporting("take the services down"):
-            for container in self.containers():
-                if container not in was_up:
-                    container.remove(force=True)
-                elif not was_up[container]:
-                    container.stop()
+        for container in set(self.containers()) - set(before):
+            _stop(container)
+            with docker_errors(f"remove {container.name}"):
+                container.remove(force=True)
+        _stop_again(before)
 
 
-class _Service(Contained):
-    def __init__(
-        self, container: Container, client: docker.DockerClient, folder: Path, borrowed: bool
-    ) -> None:
-        program = _program(container)
-        flags = _flags(container)
-        tcp, http = (
-            _published(container, (plans.flag_value(flags, name) or default).rpartition(":")[2])
-            for name, default in _DEFAULT_PORTS[program].items()
-        )
-        super().__init__(plans.Plan(program, folder, tcp, http, flags), client, str(container.name))
-        self.borrowed = borrowed
-
-    def discard(self) -> None:
-        """Leave it for the project to take down, which it cannot do to a paused container."""
-        self.thaw()
+def _compose_finds_a_file(folder: Path) -> bool:
+    """Tell whether Compose has a file to use when it is given none."""
+    with suppress(OSError):
+        lines = (folder / ".env").read_text("utf-8-sig", errors="replace").splitlines()
+        if any(line.removeprefix("export ").lstrip().startswith("COMPOSE_FILE") for line in lines):
+            return True
+    paths = (each / name for each in (folder, *folder.parents) for name in _STANDARD_NAMES)
+    return bool(os.environ.get("COMPOSE_FILE")) or any(map(os.path.isfile, paths))
 
 
-def _find_tool() -> list[str]:
-    with suppress(OSError, subprocess.CalledProcessError):
-        subprocess.run(["docker", "compose", "version"], capture_output=True, check=True)
-        return ["docker", "compose"]
-    if shutil.which("docker-compose"):
-        return ["docker-compose"]
+@functools.cache
+def _find_tool(path: str | None) -> tuple[str, ...]:
+    if program := shutil.which("docker", path=path):
+        with suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run([program, "compose", "version"], capture_output=True, check=True)
+            return "docker", "compose"
+    if shutil.which("docker-compose", path=path):
+        return ("docker-compose",)
     raise BackendUnavailable("the compose backend needs 'docker compose' or 'docker-compose'")
 
 
-def _service(container: Container) -> str:
-    return str(container.labels["com.docker.compose.service"])
+def _stop_again(before: list[Container]) -> None:
+    """Stop the containers that were not up when they were inspected."""
+    for container in before:
+        if not _is_up(container):
+            _stop(container)
+
+
+def _stop(container: Container) -> None:
+    with docker_errors(f"stop {container.name}"):
+        container.stop()
 
 
 def _is_up(container: Container) -> bool:
-    return container.status in ("running", "paused")
+    return container.status in ("running", "paused", "restarting")
 
 
-def _program(container: Container) -> str:
-    return PurePosixPath(container.attrs["Path"]).name
-
-
-def _flags(container: Container) -> list[str]:
-    """Return its flags as ``--name=value``, where Go also takes ``-name`` and ``--name value``."""
-    flags: list[str] = []
-    for word in container.attrs["Args"]:
-        if word.startswith("-"):
-            flags.append("--" + word.lstrip("-"))
-        elif flags:
-            flags[-1] += f"={word}"
-    return flags
-
-
-def _published(container: Container, port: str) -> int:
-    """Return the host's port for one of the container's."""
-    settings = container.attrs["HostConfig"]
-    mode, _, owner = settings["NetworkMode"].partition(":")
-    if mode == "host":
-        return int(port)
-    if mode == "container" and container.client:
-        settings = container.client.containers.get(owner).attrs["HostConfig"]
-    for binding in (settings["PortBindings"] or {}).get(f"{port}/tcp") or ():
-        if binding["HostPort"].isdigit() and int(binding["HostPort"]):
-            return int(binding["HostPort"])
-    raise BackendUnavailable(
-        f"the service {_service(container)} must publish its port {port} on a fixed one, "
-        f'as in "127.0.0.1:{port}:{port}"'
-    )
+def _is_server(container: Container) -> bool:
+    return service.program(container) in ("nsqd", "nsqlookupd")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from pathlib import Path
 
-from simplensq.testing import plans
+from simplensq.testing import specs
 from simplensq.testing.backends.server import Server
 from simplensq.testing.embedded import Nsqd, Nsqlookupd
 from simplensq.testing.errors import BackendUnavailable
@@ -15,15 +15,15 @@ def check() -> None:
     """It needs nothing but Python."""
 
 
-def servers(order: plans.Order, folder: Path, cleanup: ExitStack) -> list[Server]:
-    return [InProcess(plan) for plan in plans.draw(order, folder, cleanup)]
+def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:
+    return [InProcess(spec) for spec in specs.server_specs(cluster, folder, cleanup)]
 
 
 class InProcess(Server):
-    def __init__(self, plan: plans.Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, spec: specs.ServerSpec) -> None:
+        super().__init__(spec)
         try:
-            self._server = Nsqd(plan.flags) if plan.program == "nsqd" else Nsqlookupd(plan.flags)
+            self._server = Nsqd(spec.flags) if spec.program == "nsqd" else Nsqlookupd(spec.flags)
         except (OSError, ValueError) as error:
             raise BackendUnavailable(f"{error}; check the flags or use another backend") from error
 

@@ -4,32 +4,41 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from simplensq.testing.plans import Plan
+from simplensq.testing.ports import HOST
+from simplensq.testing.specs import ServerSpec
 
-PATIENCE = 30
+TIMEOUT = 30
 """Seconds that a server is given to start or stop, on a machine that may be very busy."""
 
 
 class Server(ABC):
-    """One nsqd or nsqlookupd. ``Node`` calls these methods one at a time, in a sensible order."""
+    """One nsqd or nsqlookupd. ``Node`` calls these methods one at a time, in a valid order."""
 
     borrowed = False
-    """Whether it ran before the cluster, and so has to run after it."""
+    """Whether it was running before the cluster was opened. If so, it must also run afterwards."""
+    service: str | None = None
+    """Its name in a Compose file."""
+    project: str | None = None
+    """The name of its Compose project."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, spec: ServerSpec) -> None:
+        self.spec = spec
+
+    def addresses(self) -> tuple[str, str]:
+        """Return the TCP and HTTP addresses at which this machine reaches the running server."""
+        return f"{HOST}:{self.spec.tcp_port}", f"{HOST}:{self.spec.http_port}"
 
     @abstractmethod
     def start(self) -> None:
-        """Set it going. It need not be listening yet."""
+        """Start it. It does not have to be listening when this returns."""
 
     @abstractmethod
     def stop(self) -> None:
-        """End it as SIGTERM does, also if it is frozen, and wait for that."""
+        """End it as SIGTERM does, even if it is frozen, and wait until it has ended."""
 
     @abstractmethod
     def kill(self) -> None:
-        """End it as SIGKILL does, also if it is frozen, and wait for that."""
+        """End it as SIGKILL does, even if it is frozen, and wait until it has ended."""
 
     @abstractmethod
     def freeze(self) -> None: ...
@@ -39,7 +48,7 @@ class Server(ABC):
 
     @abstractmethod
     def discard(self) -> None:
-        """End it for good, in whatever state it is and as quickly as can be."""
+        """Remove it as quickly as possible, in any state. It is not started again."""
 
     @abstractmethod
     def has_exited(self) -> bool:
