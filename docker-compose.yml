@@ -5,15 +5,15 @@
 #   nsqd2       127.0.0.1:4250 (TCP), 4251 (HTTP)
 #   nsqadmin    http://127.0.0.1:4171
 #
-# An nsqd advertises one address, and both the host and nsqadmin must be able to dial it. So
-# the services share one network stack, nsqadmin's, and each port is published under its own
-# number: "127.0.0.1:4150" means the same inside and outside. A service that you add reaches
-# the cluster in the same way, with `network_mode: service:nsqadmin`.
+# An nsqd advertises one address, and both the host and nsqadmin must be able to connect to it.
+# So all the services use nsqadmin's network, and each port is published with the same number.
+# Then "127.0.0.1:4150" works both inside and outside the containers. To reach the cluster from a
+# service of your own, give it `network_mode: service:nsqadmin`.
 
 x-nsq: &nsq
   image: nsqio/nsq:v1.3.0
 
-x-often: &often
+x-healthcheck: &healthcheck
   interval: 1s
   timeout: 3s
   retries: 30
@@ -38,7 +38,7 @@ services:
       - "127.0.0.1:4161:4161"
       - "127.0.0.1:4171:4171"
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: wget -q -O /dev/null http://127.0.0.1:4171/ping
 
   nsqlookupd:
@@ -48,7 +48,7 @@ services:
       /nsqlookupd --tcp-address=0.0.0.0:4160 --http-address=0.0.0.0:4161
       --broadcast-address=127.0.0.1
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: wget -q -O /dev/null http://127.0.0.1:4161/ping
 
   nsqd1:
@@ -57,7 +57,7 @@ services:
       /nsqd --tcp-address=0.0.0.0:4150 --http-address=0.0.0.0:4151
       --broadcast-address=127.0.0.1 --lookupd-tcp-address=127.0.0.1:4160
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: wget -q -O /dev/null http://127.0.0.1:4151/ping
 
   nsqd2:
@@ -66,5 +66,5 @@ services:
       /nsqd --tcp-address=0.0.0.0:4250 --http-address=0.0.0.0:4251
       --broadcast-address=127.0.0.1 --lookupd-tcp-address=127.0.0.1:4160
     healthcheck:
-      <<: *often
+      <<: *healthcheck
       test: wget -q -O /dev/null http://127.0.0.1:4251/ping

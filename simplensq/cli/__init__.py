@@ -27,6 +27,7 @@ _COMMANDS = {
     "topic": ("create, delete, empty, pause or unpause a topic", "topic pause orders"),
     "channel": ("do the same to a channel", "channel empty orders billing --yes"),
     "serve": ("run an in-memory nsqd and nsqlookupd for local work", "serve"),
+    "compose": ("print a Compose file for a small NSQ cluster", "compose > compose.yaml"),
 }
 
 

@@ -1,0 +1,20 @@
+"""Print a Compose file for a small NSQ cluster: two nsqd, an nsqlookupd and nsqadmin."""
+
+from __future__ import annotations
+
+import argparse
+
+from simplensq.cli.sink import Sink
+from simplensq.testing.specs import packaged_compose_file
+
+EXAMPLES = """
+  simplensq compose > compose.yaml
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """This command has no options."""
+
+
+def run(args: argparse.Namespace) -> None:
+    Sink().print(packaged_compose_file().read_text(encoding="utf-8").removesuffix("\n"))
