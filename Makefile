@@ -17,9 +17,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(ARGS)
 
-# The suite brings docker-compose.yml up, and takes it down again however it ends.
+# Each worker brings up its own copy of docker-compose.yml on free ports, and takes it down again.
 integration: $(INSTALLED)
-	$(BIN)/python -m pytest --nsq-backend=compose -k compose $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal --nsq-backend=compose -k compose $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from simplensq.testing import BackendUnavailable, Cluster, available_backends
+from tests.support.compose import copy_our_file, project_folder
 
 settings.register_profile(
     "seeded",
@@ -61,26 +62,36 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def _running_services(backend):
-    """Keep the compose services up between tests, which then borrow them."""
+def _compose_project(backend, tmp_path_factory):
+    """On the compose backend, this worker's copy of our file, and a cluster that keeps it up."""
+    if backend != "compose":
+        yield (), None
+        return
+    file = project_folder(tmp_path_factory.getbasetemp()) / "docker-compose.yml"
     with ExitStack() as stack:
-        if backend == "compose":
-            stack.enter_context(Cluster(backend=backend))
-        yield
+        copy_our_file(file, stack)
+        yield file, stack.enter_context(Cluster(backend=backend, compose_file=file))
 
 
 @pytest.fixture
-def make_cluster(backend, _running_services, record_property):
+def make_cluster(backend, _compose_project, record_property):
     """Start clusters that end with the test. Skips if the backend cannot give what is asked."""
     record_property("backend", backend)
+    file, shared = _compose_project
     with ExitStack() as stack:
 
+        def start(**options):
+            return stack.enter_context(Cluster(backend=backend, compose_file=file, **options))
+
         def make(**options):
+            if not shared:
+                return start(**options)
             try:
-                return stack.enter_context(Cluster(backend=backend, **options))
+                # Another cluster does the reset, so that it comes after the clients are closed.
+                # That cluster must have every nsqd that the test uses.
+                stack.callback((start(**options) if options.get("nsqds", 1) > 1 else shared).reset)
+                return start(**options)
             except BackendUnavailable as error:
-                if backend != "compose":
-                    raise
                 pytest.skip(str(error))
 
         yield make

@@ -64,6 +64,8 @@ def test_a_node_that_cannot_be_checked_is_refused(cluster, make_bus, topic):
 
 def test_a_node_met_later_is_left_out_until_it_is_safe(make_cluster, make_bus, topic, caplog):
     cluster = make_cluster(nsqds=2, lookupds=0)
+    if cluster.backend == "compose":
+        pytest.skip("Docker still accepts connections on the port of the stopped nsqd")
     late = cluster.nsqds[1]
     direct(cluster, 1).publish(topic, '"waiting"')
     late.stop()
