@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from simplensq.testing.backends import available_backends
     from simplensq.testing.cluster import Cluster
     from simplensq.testing.errors import BackendUnavailable, ClusterError
+    from simplensq.testing.messages import make_message
     from simplensq.testing.node import Node
     from simplensq.testing.spy import Spy
 
@@ -22,6 +23,7 @@ __all__ = [
     "Node",
     "Spy",
     "available_backends",
+    "make_message",
 ]
 
 # pytest imports this package in every run, for the plugin, so each name loads on first use.
@@ -34,6 +36,7 @@ _HOMES = {
     "Node": "node",
     "Spy": "spy",
     "available_backends": "backends",
+    "make_message": "messages",
 }
 
 
