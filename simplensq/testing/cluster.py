@@ -16,22 +16,13 @@ from typing import Any
 
 import simplensq
 from simplensq import checks
-from simplensq.admin.watch import has_backlog_at_risk
-from simplensq.errors import BacklogError
-from simplensq.logs import log
 from simplensq.testing import backends, ports, specs, waiting
 from simplensq.testing.auth import AuthServer, Grants, read_grants
 from simplensq.testing.certificates import Certificates
 from simplensq.testing.errors import BackendUnavailable, ClusterError
 from simplensq.testing.lookupd_proxy import LookupdProxy
-from simplensq.testing.node import (
-    LookupdNode,
-    Node,
-    NsqdNode,
-    delete_if_present,
-    running,
-    topic_stats,
-)
+from simplensq.testing.node import LookupdNode, Node, NsqdNode, topic_stats
+from simplensq.testing.old_topics import OldTopics
 from simplensq.testing.spy import Spy
 from simplensq.wire import names
 
@@ -146,14 +137,7 @@ class Cluster:
         spy = self._spies.get(topic)
         if spy and not spy._closed.is_set():
             return spy
-        for nsqd in running(self._all_nsqds):
-            stats = nsqd.admin.stats(topic).topic(topic)
-            if self._old_topics[nsqd].get(topic) and stats and has_backlog_at_risk(stats):
-                raise BacklogError(
-                    f"topic {topic!r} has no channel on {nsqd!r}, and holds messages from before "
-                    "this cluster was opened; create the channel that they are waiting for, or "
-                    f"delete them with 'simplensq topic delete {topic}'"
-                )
+        self._old_topics.check_safe_to_read(topic)
         spy = self._spies[topic] = Spy(
             topic,
             self._all_nsqds,
@@ -189,9 +173,12 @@ class Cluster:
     def reset(self) -> None:
         """Delete the topics that were created since the cluster was opened, from every server.
 
-        Topics that existed before are kept, with their channels and messages. Stopped and frozen
-        nodes are started first. Stop your consumers before you call this, or they may create
-        their topics again. Raises :class:`ClusterError` if xdist workers share the servers.
+        Topics that existed before are kept, with their channels and messages. A topic that a
+        service of the Compose file is reading is emptied instead. Stop your other consumers before
+        you call this, or they may create their topics again.
+
+        Stopped and frozen nodes are started first. If xdist workers share the servers, it raises
+        :class:`ClusterError`.
         """
         self._check_open()
         self._check_not_shared()
@@ -200,22 +187,7 @@ class Cluster:
         for node in self._nodes:
             node.start()
         self._close_spies()
-        # nsqlookupd goes first, or nsqd and consumers would create again what it still lists.
-        old_anywhere = {topic for topics in self._old_topics.values() for topic in topics}
-        for lookupd in self._all_lookupds:
-            for name in set(lookupd.admin.topics()) - old_anywhere:
-                lookupd.admin.delete_topic(name)
-        for nsqd in self._all_nsqds:
-            old = self._old_topics[nsqd]
-            for name, count in _count_messages(nsqd).items():
-                if name not in old:
-                    delete_if_present(nsqd.admin.delete_topic, name)
-                elif count > old[name]:
-                    log.warning(
-                        "reset() leaves %d messages in topic %r on %s, which had the topic before "
-                        "the cluster was opened; delete the topic before you run the tests",
-                        *(count, name, nsqd._name),
-                    )
+        self._old_topics.delete_the_others()
 
     def close(self) -> None:
         """Close the clients, and remove the servers and their data.
@@ -359,11 +331,7 @@ class Cluster:
                 self._proxies.append(LookupdProxy(lookupd, lambda: self.address_map))
                 self._cleanup.callback(self._proxies[-1].close)
 
-        # For each server, the topics that reset() must keep, and how many messages they hold.
-        self._old_topics: dict[Node[Any], dict[str, int]] = {
-            **{node: dict.fromkeys(node.admin.topics(), 0) for node in self._all_lookupds},
-            **{node: _count_messages(node) for node in self._all_nsqds},
-        }
+        self._old_topics = OldTopics(self._all_nsqds, self._all_lookupds)
         self._cleanup.callback(self._close_spies)
         self._cleanup.callback(self._restart_borrowed)
 
@@ -394,11 +362,3 @@ class Cluster:
         for node in self._nodes:
             if node._server.borrowed:
                 node.start()
-
-
-def _count_messages(nsqd: NsqdNode) -> dict[str, int]:
-    """Return how many messages each topic holds, together with its channels."""
-    return {
-        topic.name: topic.depth + sum(c.depth + c.in_flight + c.deferred for c in topic.channels)
-        for topic in nsqd.admin.stats().topics
-    }

@@ -258,10 +258,10 @@ def topic_stats(nsqds: Iterable[NsqdNode], topic: str) -> dict[str, TopicStats |
     return {nsqd.tcp_address: nsqd.admin.stats(topic).topic(topic) for nsqd in running(nsqds)}
 
 
-def delete_if_present(delete: Callable[..., None], *names: str) -> None:
-    """Call an admin's ``delete_topic`` or ``delete_channel``, and ignore a "not found" error."""
+def ignore_not_found(command: Callable[..., None], *names: str) -> None:
+    """Call a method of an admin on a topic or channel that may be gone already."""
     try:
-        delete(*names)
+        command(*names)
     except ServerError as error:
         if error.code not in ("TOPIC_NOT_FOUND", "CHANNEL_NOT_FOUND"):
             raise

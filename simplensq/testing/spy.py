@@ -19,7 +19,7 @@ from simplensq import Client, Message, checks
 from simplensq.admin import ChannelStats, TopicStats
 from simplensq.errors import NSQError
 from simplensq.testing import waiting
-from simplensq.testing.node import LookupdNode, NsqdNode, delete_if_present, running, topic_stats
+from simplensq.testing.node import LookupdNode, NsqdNode, ignore_not_found, running, topic_stats
 
 _POLL_INTERVAL = 0.02
 
@@ -92,9 +92,9 @@ class Spy:
             self._read(running(self._nsqds))
             self._give_back()
             for lookupd in running(self._lookupds):
-                delete_if_present(lookupd.admin.delete_channel, self.topic, self._channel)
+                ignore_not_found(lookupd.admin.delete_channel, self.topic, self._channel)
             for nsqd in running(self._nsqds):
-                delete_if_present(nsqd.admin.delete_channel, self.topic, self._channel)
+                ignore_not_found(nsqd.admin.delete_channel, self.topic, self._channel)
                 taken = self._taken.pop(nsqd, [])
                 if not self._other_channels(self._stats(nsqd)):
                     self._publish(nsqd, taken)

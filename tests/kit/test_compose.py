@@ -183,8 +183,14 @@ def test_an_elaborate_file_saved_on_windows(project):
         cluster.client(nsqd=other).publish("in", b"hello")
         assert spy.wait_for(1, timeout=20) == [b"hello"]
         cluster.wait_drained("in", "copier")
+        nsq.admin.create_channel("in", "unread")
+        cluster.client(nsqd=cluster.nsqds[0].tcp_address).publish("in", b"left over")
+
         cluster.reset()
+
+        cluster.wait_drained("in", "unread", timeout=0)
         assert not nsq.admin.stats().topic("out")
+        assert nsq.admin.stats().topic("in").channel("copier").clients
 
 
 @with_both_tools

@@ -35,7 +35,7 @@ def container(command, entrypoint=None, published=(4150, 4151), service="queue",
 
 
 def service(*args, **options):
-    return compose_service.Service(container(*args, **options), None, None, borrowed=False)
+    return compose_service.Service(container(*args, **options), None, None)
 
 
 @pytest.mark.parametrize(

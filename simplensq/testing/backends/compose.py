@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -54,8 +55,18 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
         cleanup.callback(_stop_again, before)
     containers = [each for each in containers if service.name(each) in names]
 
+    # A container on the host's network has the same host name as the tests.
+    hosts = {each.attrs["Config"]["Hostname"] for each in containers} - {socket.gethostname()}
+
+    def make_server(container: Container, needs_lookupd: bool = False) -> Server:
+        server = service.Service(container, client, folder)
+        server.check(needs_lookupd)
+        server.borrowed = container in borrowed
+        server.is_new = container not in before and not container.attrs["Mounts"]
+        server.project_hosts = frozenset(hosts)
+        return server
+
     result: list[Server] = []
-    has_lookupd = False
     for program, count in (("nsqlookupd", cluster.lookupds), ("nsqd", cluster.nsqds)):
         offered = [each for each in containers if service.program(each) == program]
         if len(offered) < count and not (program == "nsqlookupd" and cluster.lookupd_is_optional):
@@ -64,11 +75,8 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
                 f"{', '.join(sorted(names))}); add one with 'image: {IMAGE}' and "
                 f"'command: /{program}', or set COMPOSE_PROFILES if it is in a profile"
             )
-        for container in offered[:count]:
-            server = service.Service(container, client, folder, container in borrowed)
-            server.check(needs_lookupd=has_lookupd and program == "nsqd")
-            result.append(server)
-        has_lookupd = bool(result)
+        needs_lookupd = bool(result)  # The lookupds come first.
+        result += (make_server(container, needs_lookupd) for container in offered[:count])
         for container in offered[count:]:
             if container not in borrowed and not service.is_named_by(container, containers):
                 # Otherwise nsqlookupd would send messages to a node that the test does not know.
@@ -76,9 +84,7 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
             elif container.status == "running":
                 # Without published ports, the tests cannot put messages there.
                 with suppress(BackendUnavailable):
-                    server = service.Service(container, client, folder, container in borrowed)
-                    server.check(needs_lookupd=False)
-                    result.append(server)
+                    result.append(make_server(container))
     return result
 
 

@@ -26,14 +26,11 @@ _ADDRESS_FLAGS = ("tcp-address", "http-address")
 class Service(ContainerServer):
     """An nsqd or nsqlookupd that Compose has created."""
 
-    def __init__(
-        self, container: Container, client: docker.DockerClient, folder: Path, borrowed: bool
-    ) -> None:
+    def __init__(self, container: Container, client: docker.DockerClient, folder: Path) -> None:
         kind, *arguments = nsq_command(container)
         flags = _as_flags(arguments)
         self.service = name(container)
         self.project = container.labels["com.docker.compose.project"]
-        self.borrowed = borrowed
         ports = []
         for flag, default in zip(_ADDRESS_FLAGS, _DEFAULT_PORTS[kind], strict=True):
             port = (flag_value(flags, flag) or str(default)).rpartition(":")[2]

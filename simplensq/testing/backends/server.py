@@ -16,10 +16,14 @@ class Server(ABC):
 
     borrowed = False
     """Whether it was running before the cluster was opened. If so, it must also run afterwards."""
+    is_new = False
+    """Whether it is certain to have no data from before the cluster was opened."""
     service: str | None = None
     """Its name in a Compose file."""
     project: str | None = None
     """The name of its Compose project."""
+    project_hosts: frozenset[str] = frozenset()
+    """The host names of the containers of that project."""
 
     def __init__(self, spec: ServerSpec) -> None:
         self.spec = spec
