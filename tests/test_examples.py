@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -17,6 +18,7 @@ import pytest
 
 from simplensq.testing.ports import reserve
 from tests.support import drain, eventually, numbered, output_of, totals
+from tests.support.compose import project_folder
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -34,9 +36,7 @@ def start(name, *args, cluster=None, **variables):
 
 
 @pytest.fixture
-def cluster(make_cluster, backend):
-    if backend == "compose":
-        pytest.skip("the examples use fixed topic names, so they need servers of their own")
+def cluster(make_cluster):
     return make_cluster(nsqds=2)
 
 
@@ -47,7 +47,8 @@ def cleanup():
 
 
 def test_every_example_has_a_test():
-    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
+    examples = [*EXAMPLES.glob("*.py"), *(path.parent for path in EXAMPLES.glob("*/compose.yaml"))]
+    assert {f"test_{path.stem}" for path in examples} <= globals().keys()
 
 
 def test_demo():
@@ -177,3 +178,11 @@ def test_test_shouting(tmp_path):
         [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "1 passed" in run.stdout
+
+
+def test_billing_service(backend, tmp_path):
+    project = project_folder(tmp_path)
+    shutil.copytree(EXAMPLES / "billing_service", project, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "pytest", "-W", "error", f"--nsq-backend={backend}"]
+    run = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stdout + run.stderr
