@@ -44,16 +44,17 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
     client = cleanup.enter_context(engine())
     project = _Project(cluster.compose_files, client)
     names = project.run("config", "--services").split()
-    before = containers = project.containers()
-    borrowed = set(filter(_is_up, before))
+    before = project.containers()
+    containers = _of_services(before, names)
+    borrowed = set(filter(_is_up, containers))
     # `up` is slow. If only NSQ servers are stopped, the nodes start those that are needed.
-    if set(names) - {service.name(each) for each in before if _is_up(each) or _is_server(each)}:
+    present = {service.name(each) for each in containers if _is_up(each) or _is_server(each)}
+    if set(names) - present:
         cleanup.callback(project.take_down, before)
         project.run("up", "--detach", "--no-recreate")
-        containers = project.containers()
+        containers = _of_services(project.containers(), names)
     else:
-        cleanup.callback(_stop_again, before)
-    containers = [each for each in containers if service.name(each) in names]
+        cleanup.callback(_stop_again, containers)
 
     # A container on the host's network has the same host name as the tests.
     hosts = {each.attrs["Config"]["Hostname"] for each in containers} - {socket.gethostname()}
@@ -125,12 +126,10 @@ class _Project:
         return result.stdout
 
     def containers(self) -> list[Container]:
-        """Return the containers of the services, sorted by service name."""
+        """Return all the containers of the project, sorted by service name."""
         ids = self.run("ps", "--all", "--quiet").split()
         with docker_errors("inspect the services"):
             found = [self._client.containers.get(each) for each in ids]
-        # `docker compose run` makes one-off containers, which are not part of any service.
-        found = [each for each in found if each.labels["com.docker.compose.oneoff"] != "True"]
         return sorted(found, key=lambda each: (service.name(each), each.name))
 
     def take_down(self, before: list[Container]) -> None:
@@ -164,6 +163,15 @@ def _find_tool(path: str | None) -> tuple[str, ...]:
     if shutil.which("docker-compose", path=path):
         return ("docker-compose",)
     raise BackendUnavailable("the compose backend needs 'docker compose' or 'docker-compose'")
+
+
+def _of_services(containers: list[Container], names: list[str]) -> list[Container]:
+    """Leave out the containers of other services, and those made by ``docker compose run``."""
+    return [
+        each
+        for each in containers
+        if service.name(each) in names and each.labels.get("com.docker.compose.oneoff") != "True"
+    ]
 
 
 def _stop_again(before: list[Container]) -> None:
