@@ -226,6 +226,7 @@ def test_a_project_that_is_already_up_keeps_running_and_keeps_its_data(project):
 
 
 SECOND_NSQD = PLAIN[PLAIN.index("  queue:") :].replace("queue", "queue2")
+WORKER = "  worker: {image: 'nsqio/nsq:v1.3.0', command: echo queue2}"
 
 
 @pytest.mark.parametrize(
@@ -239,9 +240,14 @@ SECOND_NSQD = PLAIN[PLAIN.index("  queue:") :].replace("queue", "queue2")
             2,
             "both advertise 127.0.0.1:4150; give the second one --broadcast-address=queue2",
         ),
+        (
+            PLAIN + SECOND_NSQD.partition("    ports")[0] + WORKER,
+            1,
+            "the service queue2 cannot be reached from this machine",
+        ),
         ("services: [", 1, "config --services failed"),
     ],
-    ids=["too few", "profile", "bad flag", "same address", "not YAML"],
+    ids=["too few", "profile", "bad flag", "same address", "second nsqd has no ports", "not YAML"],
 )
 def test_a_file_that_cannot_work_is_explained(project, text, nsqds, complaint):
     project.write(text)

@@ -83,9 +83,12 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
                 # Otherwise nsqlookupd would send messages to a node that the test does not know.
                 _stop(container)
             elif container.status == "running":
-                # Without published ports, the tests cannot put messages there.
-                with suppress(BackendUnavailable):
+                try:
                     result.append(make_server(container))
+                except BackendUnavailable:
+                    # A server that the tests cannot reach matters only if lookups lead to it.
+                    if needs_lookupd and service.may_register(container):
+                        raise
     return result
 
 

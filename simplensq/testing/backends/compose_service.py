@@ -29,6 +29,7 @@ class Service(ContainerServer):
     def __init__(self, container: Container, client: docker.DockerClient, folder: Path) -> None:
         kind, *arguments = nsq_command(container)
         flags = _as_flags(arguments)
+        self._may_register = may_register(container)
         self.service = name(container)
         self.project = container.labels["com.docker.compose.project"]
         ports = []
@@ -49,8 +50,7 @@ class Service(ContainerServer):
     def check(self, needs_lookupd: bool) -> None:
         """Raise ``BackendUnavailable``, with the line to change, if tests cannot use the server."""
         flags = self.spec.flags
-        may_register = flag_value(flags, "lookupd-tcp-address") or flag_value(flags, "config")
-        if needs_lookupd and not may_register:
+        if needs_lookupd and not self._may_register:
             raise self._cannot(
                 "does not register with nsqlookupd; add --lookupd-tcp-address=NAME:4160 to its "
                 "command, where NAME is the service that runs nsqlookupd"
@@ -109,6 +109,12 @@ def name(container: Container) -> str:
 def program(container: Container) -> str | None:
     """Return "nsqd", "nsqlookupd" or "nsqadmin", or None for a service of the user's own."""
     return next(iter(nsq_command(container)), None)
+
+
+def may_register(container: Container) -> bool:
+    """Tell whether an nsqd is given an nsqlookupd, or a config file that may name one."""
+    flags = _as_flags(nsq_command(container)[1:])
+    return bool(flag_value(flags, "lookupd-tcp-address") or flag_value(flags, "config"))
 
 
 def is_named_by(container: Container, others: list[Container]) -> bool:
