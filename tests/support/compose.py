@@ -22,5 +22,6 @@ def copy_our_file(destination, cleanup):
     """Write our Compose file with free ports in place of its own. Return the new port of each."""
     chosen = dict(zip(_PORTS, map(str, ports.reserve(len(_PORTS), cleanup)), strict=True))
     text = re.sub("|".join(_PORTS), lambda port: chosen[port[0]], _OUR_FILE.read_text())
-    destination.write_text(text)
+    # Health checks every second cost a quarter of a core for each project.
+    destination.write_text(text.replace("interval: 1s", "interval: 8s"))
     return chosen
