@@ -9,6 +9,7 @@ simplensq move jobs.dead replay --to jobs --unwrap
 import json
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -29,7 +30,8 @@ def handle(message: simplensq.Message) -> None:
         limit = int(json.loads(message.body)["limit"])
     except (ValueError, TypeError, KeyError) as error:
         raise simplensq.Reject(f"not a job: {error!r}") from error
-    print(sum(all(n % d for d in range(2, int(n**0.5) + 1)) for n in range(2, limit)))
+    primes = sum(all(n % d for d in range(2, int(n**0.5) + 1)) for n in range(2, limit))
+    sys.stdout.write(f"{primes}\n")  # With one write, the lines of two processes cannot mix.
 
 
 def app(request: dict[str, Any], respond: Any) -> Iterable[bytes]:

@@ -112,7 +112,7 @@ def test_worker_service(cluster, tmp_path, cleanup):
     """The handler gets one more fault, which kills its process, and is then fixed."""
     source = (EXAMPLES / "worker_service.py").read_text()
     assert len(source.splitlines()) < 60
-    counting = "    print(sum("
+    counting = "    primes = sum("
     faulty = source.replace(counting, f"    if limit == 13:\n        os._exit(9)\n{counting}")
     fixed = source.replace(counting, f"    limit = min(limit, 100)\n{counting}")
     fixed = fixed.replace("json.loads(message.body)", "json.loads(message.body.lower())")

@@ -5,7 +5,7 @@ import pytest
 from simplensq import DeadLetterTopic, Reject
 from tests.cli.program import both, lookupd, tcp
 from tests.support import direct, drain, eventually, in_background, numbered, stored, totals
-from tests.support.stubs import FakeNsqd, frame
+from tests.support.stubs import FakeNsqd
 
 QUICK = "--idle-timeout=0.05"
 
@@ -90,17 +90,15 @@ def test_nothing_is_lost_if_the_destination_is_down(run, make_cluster, topic):
 @pytest.mark.parametrize("end", ["kill", "terminate"])
 def test_only_confirmed_messages_are_finished(start, cluster, topic, end):
     fill(cluster, topic, numbered(100))
-    replies = iter([frame(b"OK")])  # The destination confirms one command, and then hangs.
-    answer = lambda line: next(replies, b"")  # noqa: E731
-    with FakeNsqd(PUB=answer, MPUB=answer) as destination:
+    with FakeNsqd(PUB=b"", MPUB=b"") as destination:  # It takes messages, and confirms none.
         options = *both(cluster), f"--to-nsqd={destination.address}", "--timeout=1"
         program = start("move", topic, "c", "--to=new", *options)
-        eventually(lambda: sum(b"PUB" in line for line in destination.commands) > 1)
+        eventually(lambda: any(b"PUB" in line for line in destination.commands))
         getattr(program, end)()
         program.wait(20)
     counts = totals(cluster, topic)
     assert program.returncode != 0
-    assert counts["depth"] + counts["in_flight"] >= 99
+    assert counts["depth"] + counts["in_flight"] == 100
 
 
 def test_a_message_that_is_refused_stays_and_the_others_go(run, make_cluster, topic):
