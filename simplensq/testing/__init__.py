@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simplensq.testing.auth import AuthRequest, AuthServer
+    from simplensq.testing.auth import AuthRequest, AuthServer, Grant
     from simplensq.testing.backends import available_backends
     from simplensq.testing.cluster import Cluster
     from simplensq.testing.errors import BackendUnavailable, ClusterError
@@ -20,6 +20,7 @@ __all__ = [
     "BackendUnavailable",
     "Cluster",
     "ClusterError",
+    "Grant",
     "Node",
     "Spy",
     "available_backends",
@@ -33,6 +34,7 @@ _HOMES = {
     "BackendUnavailable": "errors",
     "Cluster": "cluster",
     "ClusterError": "errors",
+    "Grant": "auth",
     "Node": "node",
     "Spy": "spy",
     "available_backends": "backends",

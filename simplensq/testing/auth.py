@@ -6,7 +6,7 @@ import json
 import socketserver
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -14,12 +14,42 @@ from urllib.parse import parse_qsl, urlsplit
 from simplensq import checks
 from simplensq.testing.ports import HOST
 
-Grants = str | Mapping[str, str | Sequence[str]]
+_PERMISSIONS = ("publish", "subscribe")
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What a secret may do on some topics, for the ``auth`` option of a cluster.
+
+    For example, ``Grant("^orders$", channels=["^billing$"])`` allows only subscribing to that
+    channel. nsqd does not anchor the regexes. It checks a publish as if the channel's name were
+    empty, so add ``"^$"`` to ``channels`` to allow publishing too.
+    """
+
+    topic: str
+    """A regex for the topic's name."""
+    channels: Sequence[str] = (".*",)
+    """Regexes for the channel's name. One of them must match."""
+    permissions: Sequence[str] = _PERMISSIONS
+    """A list with "publish", "subscribe" or both."""
+
+    def __post_init__(self) -> None:
+        checks.instance("topic", self.topic, str, "a str")
+        for name, texts in ("channels", self.channels), ("permissions", self.permissions):
+            checks.instance(name, texts, (list, tuple), "a list of str")
+            for text in texts:
+                checks.instance(f"each of {name}", text, str, "a str")
+        if not set(self.permissions) <= set(_PERMISSIONS):
+            raise ValueError(f"permissions must be among {_PERMISSIONS}, not {self.permissions!r}")
+
+
+Grants = str | Mapping[str, str | Grant | Sequence[str | Grant]]
+GrantTable = dict[str, list[str | Grant]]
 
 
 @dataclass(frozen=True)
 class AuthRequest:
-    """One question from an nsqd."""
+    """One request from an nsqd."""
 
     secret: str = field(repr=False)
     remote_ip: str
@@ -29,18 +59,18 @@ class AuthRequest:
 
 
 class AuthServer:
-    """Lets each known secret publish to and subscribe on its topics. ``Cluster`` makes one."""
+    """Tells nsqd what each secret allows. ``Cluster`` makes one if it is given ``auth``."""
 
     address: str
     """Where it listens, as ``host:port``."""
-    grants: dict[str, list[str]]
-    """Each secret's topic regexes, which nsqd does not anchor. It may be changed at any time."""
+    grants: GrantTable
+    """The topic regexes and ``Grant`` objects of each secret. It may be changed at any time."""
     ttl: int
     """Seconds for which nsqd may remember an answer. It may be changed at any time."""
     requests: list[AuthRequest]
-    """Every question so far, oldest first."""
+    """Every request so far, oldest first."""
 
-    def __init__(self, grants: dict[str, list[str]], port: int) -> None:
+    def __init__(self, grants: GrantTable, port: int) -> None:
         self.address = f"{HOST}:{port}"
         self.grants = grants
         self.ttl = 3600
@@ -68,28 +98,29 @@ class AuthServer:
 
     def _answer(self, request: AuthRequest) -> tuple[int, dict[str, Any]]:
         self.requests.append(request)
-        if (topics := self.grants.get(request.secret)) is None:
+        if (grants := self.grants.get(request.secret)) is None:
             return 403, {"message": "NOT_AUTHORIZED"}
-        rights = {"channels": [".*"], "permissions": ["publish", "subscribe"]}
-        granted = [{"topic": topic, **rights} for topic in topics]
+        granted = [asdict(Grant(each) if isinstance(each, str) else each) for each in grants]
         return 200, {"ttl": self.ttl, "identity": "simplensq.testing", "authorizations": granted}
 
 
-def read_grants(auth: Grants) -> dict[str, list[str]]:
-    """Turn the ``auth`` option of a cluster into a table of secrets and their topic regexes."""
+def read_grants(auth: Grants) -> GrantTable:
+    """Turn the ``auth`` option of a cluster into a table of secrets and their grants."""
     checks.instance("auth", auth, (str, Mapping), "a secret, or a mapping of secret to regexes")
     given = {auth: ".*"} if isinstance(auth, str) else auth
-    grants = {key: [each] if isinstance(each, str) else list(each) for key, each in given.items()}
-    for secret, topics in grants.items():
-        for text in (secret, *topics):
-            checks.instance("each secret and regex in auth", text, str, "a str")
+    grants: GrantTable = {}
+    for secret, value in given.items():
+        checks.instance("each secret in auth", secret, str, "a str")
+        grants[secret] = [value] if isinstance(value, str | Grant) else list(value)
+        for each in grants[secret]:
+            checks.instance("each grant in auth", each, (str, Grant), "a regex or a Grant")
     if not grants or "" in grants:
         raise ValueError("auth needs a secret that is not empty")
     return grants
 
 
 class _Listener(socketserver.ThreadingTCPServer):
-    # Not an HTTPServer, which asks DNS for its own name and may wait seconds for it.
+    # HTTPServer is not used, because it asks DNS for its own name, which may take seconds.
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 128

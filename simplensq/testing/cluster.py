@@ -17,7 +17,7 @@ from typing import Any
 import simplensq
 from simplensq import checks
 from simplensq.testing import backends, ports, specs, waiting
-from simplensq.testing.auth import AuthServer, Grants, read_grants
+from simplensq.testing.auth import AuthServer, Grants, GrantTable, read_grants
 from simplensq.testing.certificates import Certificates
 from simplensq.testing.errors import BackendUnavailable, ClusterError
 from simplensq.testing.lookupd_proxy import LookupdProxy
@@ -285,9 +285,7 @@ class Cluster:
                 "give each worker a COMPOSE_PROJECT_NAME that ends with its PYTEST_XDIST_WORKER"
             )
 
-    def _start(
-        self, spec: specs.ClusterSpec, tls: bool, grants: dict[str, list[str]] | None
-    ) -> None:
+    def _start(self, spec: specs.ClusterSpec, tls: bool, grants: GrantTable | None) -> None:
         self.nsqds, self.lookupds, self._closed = [], [], False
         # These also hold the running servers of a Compose file beyond those that were asked for.
         self._all_nsqds: list[NsqdNode] = []

@@ -103,9 +103,9 @@ class Lab(contextlib.ExitStack):
         peer.send(magic)
         return peer
 
-    def consumer(self, server, topic="t", channel="c", *, ready=0, **wishes):
+    def consumer(self, server, topic="t", channel="c", *, ready=0, **settings):
         peer = self.connect(server)
-        peer.identify(output_buffer_size=-1, **wishes)
+        peer.identify(**{"output_buffer_size": -1, **settings})
         assert peer.ask(f"SUB {topic} {channel}") == "OK"
         peer.command(f"RDY {ready}")
         return peer

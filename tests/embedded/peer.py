@@ -60,9 +60,9 @@ class Peer:
         batch = struct.pack(">i", len(bodies)) + b"".join(map(sized, bodies))
         assert self.ask(f"MPUB {topic}", batch) == "OK"
 
-    def identify(self, tls=None, **wishes):
-        wishes |= {"feature_negotiation": True, "tls_v1": tls is not None}
-        terms = json.loads(self.ask("IDENTIFY", json.dumps(wishes).encode()))
+    def identify(self, tls=None, **fields):
+        fields |= {"feature_negotiation": True, "tls_v1": tls is not None}
+        terms = json.loads(self.ask("IDENTIFY", json.dumps(fields).encode()))
         if terms["tls_v1"]:
             self.socket = tls.wrap_socket(self.socket, server_hostname="127.0.0.1")
             assert self.receive() == "OK"
@@ -75,7 +75,7 @@ class Peer:
         self._buffer = bytearray(self._decompress(bytes(self._buffer)))
 
     def read_sized(self):
-        return self._read(*struct.unpack(">i", self._read(4)))
+        return self.read(*struct.unpack(">i", self.read(4)))
 
     def frame(self):
         """Return the next frame's type, and its text or ``Message``."""
@@ -106,7 +106,7 @@ class Peer:
                 self._fill()
         return not self._buffer
 
-    def _read(self, size):
+    def read(self, size):
         while len(self._buffer) < size:
             self._fill()
         data = bytes(self._buffer[:size])

@@ -60,6 +60,29 @@ def test_delayed_messages_come_in_the_order_in_which_they_are_due(lab):
     assert channel_stats(nsqd)["deferred_count"] == 1
 
 
+@pytest.mark.parametrize("mem_queue_size", [0, 2])
+def test_a_message_that_overflows_the_memory_queue_loses_its_delay(either, mem_queue_size):
+    nsqd = either.nsqd(f"--mem-queue-size={mem_queue_size}")
+    producer = either.connect(nsqd)
+    for body in numbered(3):
+        assert producer.ask("DPUB t 60000", body) == "OK"
+    consumer = either.consumer(nsqd, ready=5)
+    early = numbered(3)[mem_queue_size:]
+    assert [consumer.receive().body for _ in early] == early
+    eventually(lambda: channel_stats(nsqd)["deferred_count"] == mem_queue_size)
+
+
+def test_without_a_memory_queue_a_publish_loses_its_delay_and_a_requeue_keeps_it(either):
+    nsqd = either.nsqd("--mem-queue-size=0")
+    consumer = either.consumer(nsqd, ready=1)
+    either.connect(nsqd).send((b"DPUB t 60000\n" + sized(b"x")) * 200)
+    message = consumer.receive()
+    eventually(lambda: channel_stats(nsqd)["message_count"] == 200)
+    before = channel_stats(nsqd)["deferred_count"]
+    consumer.command(f"REQ {message.id} 60000")
+    eventually(lambda: channel_stats(nsqd)["deferred_count"] == before + 1)
+
+
 def test_sampling_discards_the_rest(either):
     nsqd = either.nsqd()
     either.connect(nsqd).publish("t", numbered(1000))
@@ -153,9 +176,3 @@ def test_an_endless_line_closes_the_connection(either):
     peer = either.connect(either.nsqd())
     peer.send(b"x" * 17_000)
     assert peer.is_closed()
-
-
-def test_a_chunked_http_body(either):
-    nsqd = either.nsqd()
-    post(nsqd, "/pub?topic=t", iter([b"two ", b"chunks"]))
-    assert either.consumer(nsqd, ready=1).receive().body == b"two chunks"

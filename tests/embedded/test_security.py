@@ -8,7 +8,10 @@ import time
 
 import pytest
 
+from simplensq import AuthError, PublishError
+from simplensq.testing import Grant
 from tests.embedded.peer import channel_stats, request
+from tests.support import direct
 
 EVERYTHING = {"topic": "", "channels": [""], "permissions": ["publish", "subscribe"]}
 
@@ -82,3 +85,28 @@ def test_expired_grants_are_fetched_again(lab):
     auth.answers["s"] = answer(EVERYTHING | {"topic": "other"})
     time.sleep(1.01)
     assert peer.ask("PUB t", b"x").startswith("E_UNAUTHORIZED")
+
+
+def test_the_auth_server_grants_by_channel_and_by_permission(make_cluster):
+    grants = {
+        "reader": Grant("^orders$", channels=["^billing$"]),
+        "writer": [Grant("^orders$", permissions=["publish"]), "^other$"],
+    }
+    cluster = make_cluster(lookupds=0, auth=grants)
+    reader, writer = (direct(cluster, auth_secret=secret) for secret in grants)
+    writer.publish("orders", b"x")
+    writer.subscribe("other", "any").close()
+    with reader.subscribe("orders", "billing") as messages:
+        assert next(messages).body == b"x"
+    for client, channel in (reader, "shipping"), (writer, "billing"):
+        with pytest.raises(AuthError, match="E_UNAUTHORIZED"):
+            client.subscribe("orders", channel)
+    with pytest.raises(PublishError, match="E_UNAUTHORIZED"):
+        reader.publish("orders", b"x")
+
+
+def test_a_bad_grant_is_refused():
+    with pytest.raises(TypeError, match="channels must be a list of str"):
+        Grant("t", channels="billing")
+    with pytest.raises(ValueError, match="permissions"):
+        Grant("t", permissions=["read"])

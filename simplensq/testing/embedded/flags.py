@@ -52,9 +52,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(program: str, flags: Sequence[str], options: type[_Options], ignored: str) -> _Options:
-    """Build ``options`` from ``flags``, skipping those that ``ignored`` names.
+    """Build ``options`` from ``flags``, and skip the flags that are named in ``ignored``.
 
-    The field ``max_size`` takes ``--max-size``. A float is a duration; a list is repeatable.
+    A field named ``max_size`` is set by ``--max-size``. A ``float`` field takes a duration, and
+    the flag of a ``list`` field may be repeated.
     """
     if isinstance(flags, str):
         raise TypeError("flags must be a sequence of str, not one str")

@@ -1,27 +1,31 @@
-"""Just enough HTTP to serve NSQ's endpoints, and to ask an auth server or nsqlookupd."""
+"""Serving NSQ's HTTP endpoints, and asking an auth server or nsqlookupd. h11 does the parsing."""
 
 from __future__ import annotations
 
 import json
 import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, urlsplit
+
+import h11
 
 from simplensq.errors import ProtocolError
 from simplensq.net.addresses import Address
 from simplensq.testing.embedded.stream import Stream
 from simplensq.wire import names
 
-_PIECE = 64 * 1024
+_MAX_JSON = 16 * 1024 * 1024
 _BAD_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
+
+_Head = TypeVar("_Head", h11.Request, h11.Response)
 
 
 class HTTPError(Exception):
-    """Ends a request with a status and NSQ's name for the reason."""
+    """Raise this to answer a request with an error status and NSQ's code for the reason."""
 
     def __init__(self, status: int, code: str, **details: object) -> None:
         self.status = status
@@ -54,7 +58,7 @@ class Request:
 
 
 Handler = Callable[[Request], Awaitable[object]]
-"""Returns ``None`` for an empty answer, a ``str`` for plain text, or anything else for JSON."""
+"""A handler returns ``None`` for an empty body, a ``str`` for text, or anything else for JSON."""
 
 
 def to_json(value: object) -> bytes:
@@ -68,55 +72,79 @@ async def ping(request: Request) -> str:
 async def serve(stream: Stream, routes: Mapping[str, Handler], max_body: int = 0) -> None:
     """Answer requests from ``routes``, whose keys are like ``"GET /ping"``.
 
-    The path of a key may end in ``*``, and ``"*"`` alone takes every request. A handler sees at
+    The path of a key may end in ``*``, and the key ``"*"`` takes every request. A handler gets at
     most one byte more than ``max_body``, which is enough to tell that the body is too long.
     """
+    connection = h11.Connection(h11.SERVER)
     while True:
-        first_line = await stream.read_line()
-        if not (match := re.fullmatch(r"(\S+) ([^\s?]+)\??(\S*) HTTP/1\.([01])", first_line)):
-            stream.write(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n400 Bad Request")
+        try:
+            head, body = await _receive(stream, connection, h11.Request, max_body + 1)
+        except ProtocolError:
+            _respond(stream, connection, 400, {"Connection": "close"}, b"")
             return
-        method, path, query, minor_version = match.groups()
-        headers = await _read_headers(stream)
-        if headers.get("expect") == "100-continue":
-            stream.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = bytearray()
-        async for piece in _read_body(stream, headers):
-            body += piece[: max_body + 1 - len(body)]
-        last = minor_version == "0" or headers.get("connection") == "close"
-        stream.write(await _answer(Request(method, path, query, bytes(body)), routes, last))
+        path, _, query = head.target.decode().partition("?")
+        request = Request(head.method.decode(), path, query, body)
+        status, headers, body = await _handle(request, routes)
+        _respond(stream, connection, status, headers, b"" if request.method == "HEAD" else body)
+        if connection.our_state is not h11.DONE:
+            return
         await stream.drain()
-        if last:
-            return
+        connection.start_next_cycle()
 
 
 async def get_json(url: str, timeout: float, context: ssl.SSLContext | None = None) -> Any:
-    """Fetch ``url``. Raise one of ``stream.ENDED`` or ``ValueError`` unless it gives JSON."""
+    """Fetch JSON from ``url``. A failure raises ``ValueError`` or one of ``CONNECTION_ERRORS``."""
     parts = urlsplit(url)
     secure = parts.scheme == "https"
     peer = Address(parts.hostname or "", parts.port or (443 if secure else 80))
-    stream = await Stream.connect(peer, timeout)
-    try:
+    target = f"{quote(parts.path, safe='/%') or '/'}?{parts.query}"
+    headers = [("Host", str(peer)), ("Accept", "application/vnd.nsq; version=1.0")]
+    connection = h11.Connection(h11.CLIENT)
+    with await Stream.connect(peer, timeout) as stream:
         if secure:
             await stream.start_tls(context or ssl.create_default_context(), peer.host)
-        stream.write(
-            f"GET {parts.path or '/'}?{parts.query} HTTP/1.0\r\nHost: {peer}\r\n"
-            "Accept: application/vnd.nsq; version=1.0\r\n\r\n".encode()
-        )
-        status_line = await stream.read_line()
-        if status_line.split()[1:2] != ["200"]:
-            raise ValueError(status_line)
-        length = (await _read_headers(stream)).get("content-length")
-        return json.loads(await (stream.read(int(length)) if length else stream.read_rest()))
-    finally:
-        stream.close()
+        stream.write(connection.send(h11.Request(method="GET", target=target, headers=headers)))
+        head, body = await _receive(stream, connection, h11.Response, _MAX_JSON)
+    if head.status_code != 200:
+        raise ValueError(f"status {head.status_code}")
+    return json.loads(body)
 
 
-async def _answer(request: Request, routes: Mapping[str, Handler], last: bool) -> bytes:
-    headers = {"Connection": "close"} if last else {}
+async def _receive(
+    stream: Stream, connection: h11.Connection, kind: type[_Head], max_body: int
+) -> tuple[_Head, bytes]:
+    """Read a request or a response. Return its head, and its body up to ``max_body`` bytes."""
+    body = bytearray()
+    while True:
+        try:
+            event = connection.next_event()
+        except h11.RemoteProtocolError as error:
+            raise ProtocolError(str(error)) from error
+        if isinstance(event, kind):
+            head = event
+        elif isinstance(event, h11.Data):
+            body += event.data[: max_body - len(body)]
+        elif isinstance(event, h11.EndOfMessage):
+            return head, bytes(body)
+        elif isinstance(event, h11.ConnectionClosed):
+            raise EOFError
+        elif event is h11.NEED_DATA:
+            if connection.they_are_waiting_for_100_continue:
+                go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+                stream.write(connection.send(go_on))
+            try:
+                connection.receive_data(await stream.receive())
+            except EOFError:
+                connection.receive_data(b"")
+
+
+async def _handle(
+    request: Request, routes: Mapping[str, Handler]
+) -> tuple[int, dict[str, str], bytes]:
+    """Return the status, the headers and the body of the response."""
+    status, headers = 200, {"X-Nsq-Content-Type": "nsq; version=1.0"}
     paths = (request.path, request.path.rpartition("/")[0] + "/*")
     handlers = {key.split()[0]: routes[key] for key in routes if key.split()[-1] in paths}
-    status = 200
     try:
         if handler := routes.get("*") or handlers.get(request.method):
             result = await handler(request)
@@ -127,41 +155,17 @@ async def _answer(request: Request, routes: Mapping[str, Handler], last: bool) -
             raise HTTPError(404, "NOT_FOUND")
     except HTTPError as error:
         status, result = error.status, error.body
-
     if result is None:
-        body = b""
-    elif isinstance(result, str):
-        body, headers["Content-Type"] = result.encode(), "text/plain; charset=utf-8"
-    else:
-        body, headers["Content-Type"] = to_json(result), "application/json; charset=utf-8"
-    headers["Content-Length"] = str(len(body))
-    headers["X-Nsq-Content-Type"] = "nsq; version=1.0"
-    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
-    head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"{head}\r\n".encode() + (b"" if request.method == "HEAD" else body)
+        return status, headers, b""
+    if isinstance(result, str):
+        return status, headers | {"Content-Type": "text/plain; charset=utf-8"}, result.encode()
+    return status, headers | {"Content-Type": "application/json; charset=utf-8"}, to_json(result)
 
 
-async def _read_headers(stream: Stream) -> dict[str, str]:
-    headers = {}
-    while line := await stream.read_line():
-        name, _, value = line.lower().partition(":")
-        headers[name] = value.strip()
-    return headers
-
-
-async def _read_body(stream: Stream, headers: Mapping[str, str]) -> AsyncIterator[bytes]:
-    chunked = headers.get("transfer-encoding") == "chunked"
-    while True:
-        try:
-            if chunked:
-                size = int((await stream.read_line()).partition(";")[0], 16)
-            else:
-                size = int(headers.get("content-length", "0"))
-        except ValueError as error:
-            raise ProtocolError("the length of a body is not a number") from error
-        for start in range(0, size, _PIECE):
-            yield await stream.read(min(_PIECE, size - start))
-        if chunked:
-            await _read_headers(stream)  # The empty line that ends a chunk, or the trailer.
-        if not chunked or size == 0:
-            return
+def _respond(
+    stream: Stream, connection: h11.Connection, status: int, headers: dict[str, str], body: bytes
+) -> None:
+    fields = [*headers.items(), ("Content-Length", str(len(body)))]
+    head = h11.Response(status_code=status, headers=fields, reason=HTTPStatus(status).phrase)
+    for event in head, h11.Data(body), h11.EndOfMessage():
+        stream.write(connection.send(event))

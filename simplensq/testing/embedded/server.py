@@ -1,4 +1,4 @@
-"""What both servers share: a thread, its listening sockets, and start, stop, freeze and thaw."""
+"""The base of both servers: a thread, listening sockets, and start, stop, freeze and thaw."""
 
 from __future__ import annotations
 
@@ -13,11 +13,19 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
 from simplensq.net.addresses import Address
-from simplensq.testing.embedded.stream import ENDED, Stream
+from simplensq.testing.embedded.stream import CONNECTION_ERRORS, Stream
 
 NSQ_VERSION = "1.3.0"
 
 _log = logging.getLogger(__name__)
+
+
+class CommandError(Exception):
+    """Raise this to send an error to a TCP client and then close its connection."""
+
+    def __init__(self, code: str, reason: str | None = None) -> None:
+        self.code = code
+        self.payload = (code if reason is None else f"{code} {reason}").encode("latin-1")
 
 
 @dataclass
@@ -28,7 +36,7 @@ class Port:
     serve: Callable[[Stream], Awaitable[None]]
 
     def listen(self) -> socket.socket:
-        """Bind, and from now on keep the number that the system chose."""
+        """Start to listen. If the system chooses the port number, keep it for later starts."""
         family = socket.AF_INET6 if ":" in self.address.host else socket.AF_INET
         listener = socket.create_server(self.address, family=family, backlog=socket.SOMAXCONN)
         listener.setblocking(False)
@@ -37,7 +45,7 @@ class Port:
 
 
 class Server(abc.ABC):
-    """Every method may be repeated, and in a forked child leaves the parent's server alone."""
+    """Any method may be called twice. In a forked child, none affects the parent's server."""
 
     def __init__(self, tcp: Port, http: Port, *others: Port) -> None:
         self._tcp = tcp
@@ -70,17 +78,16 @@ class Server(abc.ABC):
             self._loop = asyncio.SelectorEventLoop()
             resources.callback(self._loop.close)
             self._thawed.set()
-            thread = threading.Thread(
-                target=self._loop.run_forever, name=f"embedded {self.tcp_address}", daemon=True
-            )
+            name = f"embedded {self.tcp_address}"
+            thread = threading.Thread(target=self._run, name=name, daemon=True)
             thread.start()
-            resources.callback(self._end, thread)
+            resources.callback(self._join, thread)
             asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
             self._resources = resources.pop_all()
             self._owner = os.getpid()
 
     def stop(self) -> None:
-        """Like SIGTERM: close every connection without notice."""
+        """Close every connection without notice, as SIGTERM does."""
         if self._owner not in (None, os.getpid()):
             return
         with self._lock:
@@ -88,7 +95,7 @@ class Server(abc.ABC):
             self._resources.close()
 
     def freeze(self) -> None:
-        """Like SIGSTOP: the kernel still accepts connections and data, and nothing is answered."""
+        """Stop answering, as SIGSTOP does. The kernel still accepts connections and data."""
         frozen, thawed = threading.Event(), threading.Event()
 
         def block() -> None:
@@ -102,25 +109,34 @@ class Server(abc.ABC):
                 frozen.wait()
 
     def thaw(self) -> None:
-        """Like SIGCONT."""
+        """Continue after ``freeze()``, as SIGCONT does."""
         self._thawed.set()
 
-    @abc.abstractmethod
-    async def _on_start(self) -> None:
-        """Prepare, on the server's thread. ``start()`` waits for this."""
+    def _identity(self, broadcast_address: str) -> dict[str, object]:
+        """Describe this server as nsqd and nsqlookupd do to each other."""
+        return {
+            "version": NSQ_VERSION,
+            "hostname": socket.gethostname(),
+            "broadcast_address": broadcast_address,
+            "tcp_port": self._tcp.address.port,
+            "http_port": self._http.address.port,
+        }
+
+    async def _on_start(self) -> None:  # noqa: B027
+        """Prepare the server, on its own thread. ``start()`` waits for this."""
 
     @abc.abstractmethod
     def _on_stop(self) -> None:
-        """Forget what would not outlive a process. Every task has ended by now."""
+        """Forget what the real program loses when it exits. Every task has ended by now."""
 
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Run ``work`` until it ends or the server stops."""
         task = self._loop.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             _log.error("the embedded server at %s failed", self.tcp_address, exc_info=error)
@@ -135,34 +151,38 @@ class Server(abc.ABC):
             sock, peer = listener.accept()
         except OSError:
             return
-        stream = Stream(sock, Address(*peer[:2]))
-        # A task that is cancelled before its first step would never reach a ``finally``.
-        self._spawn(_converse(port, stream)).add_done_callback(lambda _: stream.close())
+        # If the task is cancelled before it starts, only this callback closes the socket.
+        task = self._spawn(_serve(port, sock, Address(*peer[:2])))
+        task.add_done_callback(lambda _: sock.close())
 
-    def _end(self, thread: threading.Thread) -> None:
-        self._loop.call_soon_threadsafe(self._close)
-        self._thawed.set()  # Only now, so that a frozen server does not catch up first.
-        thread.join()
-
-    def _close(self) -> None:
-        def finish(_: object) -> None:
-            self._on_stop()
-            self._loop.stop()
-
+    def _run(self) -> None:
+        self._loop.run_forever()
         for listener in self._listeners:
             self._loop.remove_reader(listener)
-        for task in self._tasks:
-            task.cancel()
-        asyncio.gather(*self._tasks, return_exceptions=True).add_done_callback(finish)
+        while tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            # Before Python 3.12, wait_for() can lose a cancellation, so it may have to be repeated.
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=0.01))
+        self._loop.run_until_complete(asyncio.sleep(0))  # Sockets are closed one turn later.
+        self._on_stop()
+
+    def _join(self, thread: threading.Thread) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thawed.set()  # This comes second, so that a frozen server answers nothing more.
+        thread.join()
 
 
-async def _converse(port: Port, stream: Stream) -> None:
-    with contextlib.suppress(*ENDED):
-        with contextlib.suppress(EOFError):  # A peer that only stopped sending is still listening.
-            await port.serve(stream)
-        await stream.drain()
+async def _serve(port: Port, sock: socket.socket, peer: Address) -> None:
+    with contextlib.suppress(*CONNECTION_ERRORS):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        reader, writer = await asyncio.open_connection(sock=sock)
+        with Stream(reader, writer, peer) as stream:
+            with contextlib.suppress(EOFError):  # A peer that has stopped sending may still read.
+                await port.serve(stream)
+            await stream.drain()
 
 
 def _stop_listening(listener: socket.socket) -> None:
     with listener, contextlib.suppress(OSError):
-        listener.shutdown(socket.SHUT_RDWR)  # A forked child's copy would keep the port open.
+        listener.shutdown(socket.SHUT_RDWR)  # Otherwise a forked child would keep it open.

@@ -1,4 +1,7 @@
-"""One TCP connection: buffered reads with a deadline, batched writes, TLS and compression."""
+"""One TCP connection: asyncio's streams, with a deadline and with NSQ's TLS and compression.
+
+asyncio's own TLS is not used, because it does not tell a client why its handshake was refused.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,26 @@ import contextlib
 import math
 import socket
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 from simplensq.errors import ProtocolError, TLSError
 from simplensq.net.addresses import Address
 from simplensq.wire.codecs import Layer
 from simplensq.wire.tls import TLS
 
-ENDED = (OSError, EOFError, ProtocolError)
-"""What a stream raises when its peer has left, missed the deadline or sent nonsense."""
+CONNECTION_ERRORS = (OSError, EOFError, ProtocolError, asyncio.TimeoutError)
+"""What a stream raises when its peer has left, has missed the deadline or has sent bad data."""
 
 _MAX_LINE = 16 * 1024
-_MAX_BACKLOG = 256 * 1024
-_READ_SIZE = 64 * 1024
+_MAX_UNSENT = 256 * 1024
+_READ_SIZE = 256 * 1024
+
+_T = TypeVar("_T")
 
 
 class Session(TLS):
-    """TLS, with what a server needs to know and say about it."""
+    """A TLS session, with the details that a server reports."""
 
     def alert(self) -> bytes:
         """Return the record that tells the peer why the handshake failed."""
@@ -45,193 +51,137 @@ class Session(TLS):
         return cipher[0] if cipher else ""
 
 
-class Stream:
-    """One task reads. Anyone may write: what one turn of the loop writes leaves together."""
+class Stream(contextlib.AbstractContextManager["Stream"]):
+    """One task reads, and any code may write. Writes in one turn of the loop are sent together."""
 
-    def __init__(self, sock: socket.socket, peer: Address) -> None:
-        sock.setblocking(False)
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Address
+    ) -> None:
         self.peer = peer
         self.tls: Session | None = None
-        self.on_room: Callable[[], None] = lambda: None
-        """Called when a congested stream has room again."""
-        self._socket = sock
+        self.codec: Layer | None = None
+        self.on_drained: Callable[[], None] = lambda: None
+        """This is called when a congested stream can take more data."""
+        self._reader = reader
+        self._writer = writer
         self._loop = asyncio.get_running_loop()
-        self._codec: Layer | None = None
         self._deadline = math.inf
-        self._waiter: asyncio.Future[None] | None = None
-        self._pieces: Iterator[bytes] = iter(())  # Received, and decoded on demand.
+        self._pieces: Iterator[bytes] = iter(())  # Received data, which is decoded on demand.
         self._input = bytearray()
-        self._output = bytearray()  # Written, and not yet encoded.
-        self._unsent = bytearray()  # Encoded, and not yet taken by the kernel.
-        self._stalled = False
-        with contextlib.suppress(OSError):  # Some systems refuse once the peer has left.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._output = bytearray()
+        self._sender: asyncio.Task[None] | None = None
+        writer.transport.set_write_buffer_limits(0)
 
     @classmethod
     async def connect(cls, peer: Address, timeout: float) -> Stream:
-        """Dial ``peer``. The stream's deadline is ``timeout`` from now."""
-        candidates = socket.getaddrinfo(*peer, type=socket.SOCK_STREAM)
-        family, *_, target = min(candidates, key=lambda found: found[0] != socket.AF_INET)
-        stream = cls(socket.socket(family), peer)
-        stream.allow(timeout)
-        try:
-            with contextlib.suppress(BlockingIOError):
-                stream._socket.connect(target)
-            stream._loop.add_writer(stream._socket, stream._wake)
-            await stream._wait()
-            stream._loop.remove_writer(stream._socket)
-            stream._socket.getpeername()  # Raises unless connected.
-        except BaseException:
-            stream.close()
-            raise
+        """Connect to ``peer``, by IPv4 if it has both kinds of address, and set the deadline."""
+        found = socket.getaddrinfo(*peer, type=socket.SOCK_STREAM)
+        host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+        reader, writer = await asyncio.wait_for(asyncio.open_connection(host, peer.port), timeout)
+        stream = cls(reader, writer, peer)
+        stream.set_deadline(timeout)
         return stream
 
-    def allow(self, seconds: float) -> None:
-        """Set the deadline, past which waiting for the peer raises ``TimeoutError``."""
+    def set_deadline(self, seconds: float) -> None:
+        """Close the stream if it has to wait for the peer after this many seconds from now."""
         self._deadline = self._loop.time() + seconds
 
     async def read_line(self) -> str:
-        """Return the next line without its LF or CRLF, one character to a byte."""
+        """Return the next line without its LF or CRLF. Each byte becomes one character."""
         while (end := self._input.find(b"\n", 0, _MAX_LINE)) < 0:
             if len(self._input) >= _MAX_LINE:
                 raise ProtocolError("a line is too long")
-            await self._fill()
+            self._input += await self.receive()
         line = self._input[:end].decode("latin-1")
         del self._input[: end + 1]
         return line.removesuffix("\r")
 
     async def read(self, size: int) -> bytes:
         while len(self._input) < size:
-            await self._fill()
+            self._input += await self.receive()
         data = bytes(self._input[:size])
         del self._input[:size]
         return data
 
-    async def read_rest(self) -> bytes:
-        with contextlib.suppress(EOFError):
-            while True:
-                await self._fill()
-        return await self.read(len(self._input))
+    async def receive(self) -> bytes:
+        """Return some new data, decoded. The end of the stream raises ``EOFError``."""
+        while not (piece := next(filter(None, self._pieces), b"")):
+            self._pieces = self._decode(await self._receive_raw())
+        return piece
 
-    def write(self, data: bytes) -> None:
-        if not self._output:
-            self._loop.call_soon(self._flush)
+    def write(self, data: bytes | bytearray) -> None:
         self._output += data
+        if self._sender is None:
+            self._sender = self._loop.create_task(self._send_output())
 
     @property
     def congested(self) -> bool:
-        """Whether so much is waiting to leave that a writer should hold back."""
-        return len(self._output) + len(self._unsent) > _MAX_BACKLOG
+        """Whether so much data is waiting to be sent that no more should be written."""
+        return len(self._output) > _MAX_UNSENT
 
     async def drain(self) -> None:
-        """Wait until the kernel has taken everything written."""
-        self._flush()
-        while self._unsent:
-            await self._wait()
+        """Wait until the operating system has taken everything that was written."""
+        if self._sender:
+            await self._until_deadline(self._sender)
+
+    async def prepare_upgrade(self) -> None:
+        """Call this before TLS or a codec starts. Like nsqd, it drops data that came too early."""
+        self._input.clear()
+        await self.drain()
 
     async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
-        """Shake hands as the server or, given a ``hostname``, as the client."""
-        self._begin_upgrade()
-        session = Session(context, hostname)
-        data = b""
+        """Do the handshake as the server or, with a ``hostname``, as the client."""
+        session, data = Session(context, hostname), b""
         while True:
             try:
                 done, reply = session.handshake(data)
             except TLSError:
-                self._send(session.alert())
+                self._writer.write(session.alert())
                 raise
-            self._send(reply)
+            self._writer.write(reply)
             if done:
                 break
-            data = await self._receive()
+            data = await self._receive_raw()
         self.tls = session
-        self._pieces = self._decode(b"")  # Data may have come behind the handshake.
-
-    def start_compression(self, codec: Layer) -> None:
-        self._begin_upgrade()
-        self._codec = codec
-
-    def hang_up(self) -> None:
-        """End the connection, also if a forked child holds a copy of its descriptor."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._pieces = self._decode(b"")  # Data may have arrived with the end of the handshake.
 
     def close(self) -> None:
-        self._output.clear()
-        self._loop.remove_writer(self._socket)
-        self.hang_up()
-        self._socket.close()
+        if not self._writer.is_closing():
+            with contextlib.suppress(OSError):  # Otherwise a forked child would keep it open.
+                self._writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+            self._writer.transport.abort()
 
-    def _begin_upgrade(self) -> None:
-        self._flush()
-        self._input.clear()  # Like nsqd, forget whatever was sent ahead of the upgrade.
-
-    async def _fill(self) -> None:
-        while (piece := next(self._pieces, None)) is None:
-            self._pieces = self._decode(await self._receive())
-        self._input += piece
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _decode(self, data: bytes) -> Iterator[bytes]:
         for piece in self.tls.decode(data) if self.tls else [data]:
-            yield from self._codec.decode(piece) if self._codec and piece else [piece]
+            yield from self.codec.decode(piece) if self.codec and piece else [piece]
 
-    async def _receive(self) -> bytes:
-        descriptor = self._socket.fileno()
-        self._loop.add_reader(descriptor, self._wake)
+    async def _receive_raw(self) -> bytes:
+        if data := await self._until_deadline(self._reader.read(_READ_SIZE)):
+            return data
+        raise EOFError
+
+    async def _send_output(self) -> None:
         try:
-            while True:
-                await self._wait()  # Even with data at hand, so that one peer cannot hog the loop.
-                with contextlib.suppress(BlockingIOError):
-                    if data := self._socket.recv(_READ_SIZE):
-                        return data
-                    raise EOFError
+            while self._output and not self._writer.is_closing():
+                was_congested, data = self.congested, bytes(self._output)
+                self._output.clear()
+                for layer in filter(None, (self.codec, self.tls)):
+                    data = layer.encode(data)
+                self._writer.write(data)
+                if was_congested:
+                    self.on_drained()
+                await self._writer.drain()
+        except CONNECTION_ERRORS:
+            self.close()
         finally:
-            self._loop.remove_reader(descriptor)
+            self._sender = None
 
-    def _flush(self) -> None:
-        if not self._output:
-            return
-        was_congested = self.congested
-        data = bytes(self._output)
-        self._output.clear()
+    async def _until_deadline(self, operation: Awaitable[_T]) -> _T:
+        timer = self._loop.call_at(self._deadline, self.close)
         try:
-            for layer in filter(None, (self._codec, self.tls)):
-                data = layer.encode(data)
-        except TLSError:
-            self.hang_up()
-            return
-        self._send(data)
-        if was_congested and not self.congested:
-            self.on_room()
-
-    def _send(self, data: bytes = b"") -> None:
-        self._unsent += data
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # The reader finds out, after the commands that did arrive.
-        if self._unsent and not self._stalled:
-            self._stalled = True
-            self._loop.add_writer(self._socket, self._send)
-        elif self._stalled and not self._unsent:
-            self._stalled = False
-            self._loop.remove_writer(self._socket)
-            self._wake()
-            self.on_room()
-
-    async def _wait(self) -> None:
-        """Sleep until something has changed, or until the deadline."""
-        if self._loop.time() >= self._deadline:
-            raise TimeoutError
-        self._waiter = self._loop.create_future()
-        timer = self._loop.call_at(self._deadline, self._wake)
-        try:
-            await self._waiter
+            return await operation
         finally:
             timer.cancel()
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -1,1 +1,1 @@
-"""The stand-in for nsqd, which holds the queues."""
+"""The embedded nsqd, which holds the queues."""

@@ -9,16 +9,15 @@ from collections.abc import Callable
 
 from simplensq.net.addresses import Address
 from simplensq.testing.embedded.http import Handler, HTTPError, Request, ping
-from simplensq.testing.embedded.nsqd import bodies, stats
+from simplensq.testing.embedded.nsqd import stats
 from simplensq.testing.embedded.nsqd.broker import Broker
-from simplensq.testing.embedded.nsqd.channel import Channel
 from simplensq.testing.embedded.nsqd.options import milliseconds, nanoseconds
-from simplensq.testing.embedded.nsqd.topic import Topic
-from simplensq.testing.embedded.refusal import Refusal
-from simplensq.testing.embedded.server import NSQ_VERSION, Port
+from simplensq.testing.embedded.nsqd.protocol import read_batch
+from simplensq.testing.embedded.nsqd.queues import Channel, Topic
+from simplensq.testing.embedded.server import NSQ_VERSION, CommandError, Port
 
 _FALSE = ("false", "0")
-_CONTROLS: dict[str, Callable[[Topic | Channel], None]] = {
+_ACTIONS: dict[str, Callable[[Topic | Channel], None]] = {
     "empty": lambda queue: queue.empty(),
     "pause": lambda queue: queue.set_paused(True),
     "unpause": lambda queue: queue.set_paused(False),
@@ -42,8 +41,8 @@ class Api:
             "POST /topic/delete": self._delete_topic,
             "POST /channel/create": self._create_channel,
             "POST /channel/delete": self._delete_channel,
-            **{f"POST /topic/{action}": self._control for action in _CONTROLS},
-            **{f"POST /channel/{action}": self._control for action in _CONTROLS},
+            **{f"POST /topic/{action}": self._act for action in _ACTIONS},
+            **{f"POST /channel/{action}": self._act for action in _ACTIONS},
         }
 
     async def _info(self, request: Request) -> object:
@@ -114,10 +113,10 @@ class Api:
     async def _delete_channel(self, request: Request) -> None:
         self._broker.delete_channel(self._channel(request))
 
-    async def _control(self, request: Request) -> None:
+    async def _act(self, request: Request) -> None:
         _, kind, action = request.path.split("/")
         queue = self._topic(request.require("topic")) if kind == "topic" else self._channel(request)
-        _CONTROLS[action](queue)
+        _ACTIONS[action](queue)
 
     async def _open_topic(self, request: Request) -> Topic:
         return await self._broker.open_topic(request.name("topic", "INVALID_TOPIC"))
@@ -127,13 +126,13 @@ class Api:
 
         async def read(size: int) -> bytes:
             if len(data := source.read(size)) < size:
-                raise Refusal("E_BAD_BODY" if len(body) < 4 else "E_BAD_MESSAGE")
+                raise CommandError("E_BAD_BODY" if len(body) < 4 else "E_BAD_MESSAGE")
             return data
 
         try:
-            return await bodies.read_batch(read, self._options)
-        except Refusal as refusal:
-            raise HTTPError(413, refusal.code.removeprefix("E_")) from refusal
+            return await read_batch(read, self._options)
+        except CommandError as error:
+            raise HTTPError(413, error.code.removeprefix("E_")) from error
 
     def _topic(self, name: str) -> Topic:
         if name not in self._broker.topics:

@@ -11,13 +11,13 @@ from urllib.parse import urlencode
 
 from simplensq.testing.embedded import http
 from simplensq.testing.embedded.nsqd.options import Options
-from simplensq.testing.embedded.refusal import Refusal
-from simplensq.testing.embedded.stream import ENDED, Stream
+from simplensq.testing.embedded.server import CommandError
+from simplensq.testing.embedded.stream import CONNECTION_ERRORS, Stream
 
 _MALFORMED = (ValueError, TypeError, AttributeError, re.error)
 
 
-class Rule:
+class Authorization:
     """One entry of ``authorizations``. Its patterns are not anchored."""
 
     def __init__(self, entry: dict[str, Any]) -> None:
@@ -28,7 +28,7 @@ class Rule:
             raise ValueError("unknown permission")
 
     def allows(self, topic: str, channel: str) -> bool:
-        """An empty ``channel`` means publishing, and has to match a pattern all the same."""
+        """An empty ``channel`` means publishing. The empty name must also match a pattern."""
         return (
             ("subscribe" if channel else "publish") in self._permissions
             and self._topic.search(topic) is not None
@@ -37,16 +37,16 @@ class Rule:
 
 
 @dataclass(repr=False)
-class Grants:
+class AuthState:
     secret: bytes
     identity: str
     identity_url: str
-    rules: list[Rule]
+    authorizations: list[Authorization]
     expires: float
 
 
-async def fetch_grants(secret: bytes, stream: Stream, options: Options) -> Grants:
-    """Try the auth servers in random order. A rejection and an outage look alike."""
+async def query_auth(secret: bytes, stream: Stream, options: Options) -> AuthState:
+    """Try the auth servers in random order. A refusal and an outage give the same error."""
     query = urlencode(
         {
             "common_name": stream.tls.common_name if stream.tls else "",
@@ -62,20 +62,20 @@ async def fetch_grants(secret: bytes, stream: Stream, options: Options) -> Grant
             answer = await http.get_json(
                 f"{endpoint}?{query}", options.http_client_request_timeout, options.client_tls()
             )
-            return _read_grants(secret, answer)
-        except (*ENDED, *_MALFORMED):
+            return _read_state(secret, answer)
+        except (*CONNECTION_ERRORS, *_MALFORMED):
             continue
-    raise Refusal("E_AUTH_FAILED", "AUTH failed")
+    raise CommandError("E_AUTH_FAILED", "AUTH failed")
 
 
-def _read_grants(secret: bytes, answer: dict[str, Any]) -> Grants:
+def _read_state(secret: bytes, answer: dict[str, Any]) -> AuthState:
     ttl = answer.get("ttl")
     if type(ttl) is not int or ttl <= 0:
         raise ValueError("ttl must be a positive integer")
-    return Grants(
+    return AuthState(
         secret,
         identity=answer.get("identity") or "",
         identity_url=answer.get("identity_url") or "",
-        rules=[Rule(entry) for entry in answer.get("authorizations") or ()],
+        authorizations=[Authorization(entry) for entry in answer.get("authorizations") or ()],
         expires=time.monotonic() + ttl,
     )

@@ -1,4 +1,4 @@
-"""The topics and channels of one node: when they come and go, and who is told."""
+"""Creating and deleting the topics and channels of one node, and telling nsqlookupd."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import time
 from collections.abc import Iterator
 
 from simplensq.net import addresses
-from simplensq.testing.embedded.nsqd.channel import Channel
 from simplensq.testing.embedded.nsqd.client import Client
-from simplensq.testing.embedded.nsqd.link import LOOKUPD_TCP_PORT, LookupdLink
+from simplensq.testing.embedded.nsqd.lookup_peer import LOOKUPD_TCP_PORT, LookupPeer
 from simplensq.testing.embedded.nsqd.options import Options
-from simplensq.testing.embedded.nsqd.topic import Topic
+from simplensq.testing.embedded.nsqd.queues import Channel, Topic
 from simplensq.wire import names
 
 
@@ -21,8 +20,8 @@ class Broker:
         self.topics: dict[str, Topic] = {}
         self.clients: list[Client] = []
         self.started_at = time.time()
-        self.links = [
-            LookupdLink(addresses.tcp(address, LOOKUPD_TCP_PORT), self._registrations)
+        self.lookupds = [
+            LookupPeer(addresses.tcp(address, LOOKUPD_TCP_PORT), self._registrations)
             for address in dict.fromkeys(options.lookupd_tcp_address)
         ]
 
@@ -31,8 +30,8 @@ class Broker:
         if name in self.topics:
             return self.topics[name]
         timeout = self.options.http_client_request_timeout
-        answers = await asyncio.gather(*(link.channels(name, timeout) for link in self.links))
-        if name not in self.topics:  # Another client may have been quicker.
+        answers = await asyncio.gather(*(each.channels(name, timeout) for each in self.lookupds))
+        if name not in self.topics:  # Another client may have created it meanwhile.
             self.topics[name] = Topic(name, self.options)
             self._announce(f"REGISTER {name}")
             for channel in sorted(set().union(*answers)):
@@ -44,7 +43,7 @@ class Broker:
         if name not in topic.channels:
             topic.channels[name] = Channel(topic.name, name, self.options)
             self._announce(f"REGISTER {topic.name} {name}")
-            topic.pass_on()
+            topic.distribute()
         return topic.channels[name]
 
     def delete_topic(self, topic: Topic) -> None:
@@ -62,7 +61,7 @@ class Broker:
             self.delete_topic(topic)
 
     def unsubscribe(self, client: Client, channel: Channel) -> None:
-        """What is in flight to ``client`` stays so until it times out."""
+        """Remove a consumer. Its messages stay in flight until they time out."""
         channel.clients.remove(client)
         if channel.ephemeral and not channel.clients:
             self.delete_channel(channel)
@@ -79,8 +78,8 @@ class Broker:
         self._announce(f"UNREGISTER {topic.name} {channel.name}")
 
     def _announce(self, command: str) -> None:
-        for link in self.links:
-            link.send(command)
+        for lookupd in self.lookupds:
+            lookupd.send(command)
 
     def _registrations(self) -> Iterator[str]:
         for topic in self.topics.values():

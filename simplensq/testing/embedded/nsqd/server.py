@@ -1,10 +1,9 @@
-"""nsqd's parts, put together."""
+"""The embedded nsqd, which joins its queues to its TCP, HTTP and HTTPS ports."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import socket
 import time
 from collections.abc import Sequence
 
@@ -12,8 +11,8 @@ from simplensq.testing.embedded import http
 from simplensq.testing.embedded.nsqd.api import Api
 from simplensq.testing.embedded.nsqd.broker import Broker
 from simplensq.testing.embedded.nsqd.options import Options
-from simplensq.testing.embedded.nsqd.protocol import TLS_HANDSHAKE_TIMEOUT, Conversation
-from simplensq.testing.embedded.server import NSQ_VERSION, Port, Server
+from simplensq.testing.embedded.nsqd.protocol import TLS_HANDSHAKE_TIMEOUT, Protocol
+from simplensq.testing.embedded.server import Port, Server
 from simplensq.testing.embedded.stream import Stream
 
 
@@ -42,16 +41,13 @@ class Nsqd(Server):
 
     async def _on_start(self) -> None:
         self._broker.started_at = time.time()
-        identity = {
-            "version": NSQ_VERSION,
-            "hostname": socket.gethostname(),
-            "broadcast_address": self._options.broadcast_address,
-            "tcp_port": self._options.broadcast_tcp_port or self._tcp.address.port,
-            "http_port": self._options.broadcast_http_port or self._http.address.port,
-        }
-        attempts = {link: asyncio.Event() for link in self._broker.links}
-        for link, tried in attempts.items():
-            self._spawn(link.run(identity, tried))
+        identity = self._identity(self._options.broadcast_address)
+        identity["tcp_port"] = self._options.broadcast_tcp_port or identity["tcp_port"]
+        identity["http_port"] = self._options.broadcast_http_port or identity["http_port"]
+        attempts = {lookupd: asyncio.Event() for lookupd in self._broker.lookupds}
+        for lookupd, tried in attempts.items():
+            self._spawn(lookupd.run(identity, tried))
+            self._spawn(lookupd.keep_pinging())
         for tried in attempts.values():
             await tried.wait()
 
@@ -59,19 +55,20 @@ class Nsqd(Server):
         self._broker.shut_down()
 
     async def _serve_tcp(self, stream: Stream) -> None:
-        await Conversation(stream, self._broker, self._tls).run()
+        await Protocol(stream, self._broker, self._tls).run()
 
     async def _serve_http(self, stream: Stream) -> None:
         refused = self._options.tls_required == "true" and not stream.tls
         max_body = max(self._options.max_body_size, self._options.max_msg_size)
-        await http.serve(stream, {"*": self._demand_tls} if refused else self._api.routes, max_body)
+        routes = {"*": self._require_tls} if refused else self._api.routes
+        await http.serve(stream, routes, max_body)
 
     async def _serve_https(self, stream: Stream) -> None:
         assert self._tls is not None
-        stream.allow(TLS_HANDSHAKE_TIMEOUT)
+        stream.set_deadline(TLS_HANDSHAKE_TIMEOUT)
         await stream.start_tls(self._tls)
-        stream.allow(math.inf)
+        stream.set_deadline(math.inf)
         await self._serve_http(stream)
 
-    async def _demand_tls(self, request: http.Request) -> None:
+    async def _require_tls(self, request: http.Request) -> None:
         raise http.HTTPError(403, "TLS_REQUIRED", https_port=self._https.address.port)

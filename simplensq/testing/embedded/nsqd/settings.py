@@ -1,4 +1,4 @@
-"""What a client may choose with IDENTIFY, and how its wishes are checked."""
+"""The settings that a client chooses with IDENTIFY, and their limits."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from simplensq.testing.embedded.nsqd.options import Options, milliseconds
-from simplensq.testing.embedded.refusal import Refusal
+from simplensq.testing.embedded.server import CommandError
 
-_WISHES: dict[str, type] = {
+_FIELDS: dict[str, type] = {
     **dict.fromkeys(["client_id", "hostname", "user_agent"], str),
     **dict.fromkeys(["feature_negotiation", "tls_v1", "snappy", "deflate"], bool),
     **dict.fromkeys(["heartbeat_interval", "msg_timeout", "sample_rate", "deflate_level"], int),
@@ -17,20 +17,20 @@ _WISHES: dict[str, type] = {
 }
 
 
-def read_wishes(body: bytes) -> dict[str, Any]:
+def read_identify(body: bytes) -> dict[str, Any]:
     """Decode an IDENTIFY body. A field that is absent or null becomes 0, "" or false."""
     try:
         given = json.loads(body)
     except (ValueError, RecursionError):
         given = None
     if isinstance(given, dict):
-        wishes = {
+        fields = {
             name: kind() if given.get(name) is None else given[name]
-            for name, kind in _WISHES.items()
+            for name, kind in _FIELDS.items()
         }
-        if all(type(wishes[name]) is kind for name, kind in _WISHES.items()):
-            return wishes
-    raise Refusal("E_BAD_BODY", "IDENTIFY failed to decode JSON body")
+        if all(type(fields[name]) is kind for name, kind in _FIELDS.items()):
+            return fields
+    raise CommandError("E_BAD_BODY", "IDENTIFY failed to decode JSON body")
 
 
 @dataclass
@@ -53,21 +53,20 @@ class Settings:
         timeouts = options.msg_timeout, options.output_buffer_timeout
         return cls(host, host, milliseconds(timeouts[0]), milliseconds(timeouts[1]))
 
-    def grant(self, wishes: dict[str, Any], options: Options) -> None:
+    def update(self, fields: dict[str, Any], options: Options) -> None:
         def choose(name: str, least: int, most: int, off: int | None = None) -> None:
-            wish = wishes[name]
-            if wish == -1 and off is not None:
+            value = fields[name]
+            if value == -1 and off is not None:
                 setattr(self, name, off)
-            elif wish and not least <= wish <= most:
-                raise Refusal(
-                    "E_BAD_BODY", f"IDENTIFY {name.replace('_', ' ')} ({wish}) is invalid"
-                )
-            elif wish:
-                setattr(self, name, wish)
+            elif value and not least <= value <= most:
+                reason = f"IDENTIFY {name.replace('_', ' ')} ({value}) is invalid"
+                raise CommandError("E_BAD_BODY", reason)
+            elif value:
+                setattr(self, name, value)
 
-        self.client_id = wishes["client_id"]
-        self.hostname = wishes["hostname"]
-        self.user_agent = wishes["user_agent"]
+        self.client_id = fields["client_id"]
+        self.hostname = fields["hostname"]
+        self.user_agent = fields["user_agent"]
         self.sample_rate = 0
         choose("heartbeat_interval", 1000, milliseconds(options.max_heartbeat_interval), off=0)
         choose(
@@ -79,5 +78,5 @@ class Settings:
         choose("output_buffer_size", 64, options.max_output_buffer_size, off=1)
         choose("sample_rate", 1, 99)
         choose("msg_timeout", 1000, milliseconds(options.max_msg_timeout))
-        if wishes["output_buffer_size"] == -1:
+        if fields["output_buffer_size"] == -1:
             self.output_buffer_timeout = 0

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from simplensq.testing.embedded.nsqd.broker import Broker
-from simplensq.testing.embedded.nsqd.channel import Channel
 from simplensq.testing.embedded.nsqd.client import Client
-from simplensq.testing.embedded.nsqd.topic import Topic
+from simplensq.testing.embedded.nsqd.queues import Channel, Topic
 from simplensq.testing.embedded.server import NSQ_VERSION
 
 Stats = dict[str, Any]
@@ -83,16 +82,16 @@ def _channel(channel: Channel, with_clients: bool) -> Stats:
 
 
 def _client(client: Client, only_topic: str | None = None) -> Stats:
-    settings, tls, grants = client.settings, client.stream.tls, client.grants
+    settings, tls, auth = client.settings, client.stream.tls, client.auth
     left_out_if_empty = {
         "pub_counts": [
             {"topic": topic, "count": count}
             for topic, count in client.published.items()
             if not only_topic or topic == only_topic
         ],
-        "authed": grants is not None,
-        "auth_identity": grants and grants.identity,
-        "auth_identity_url": grants and grants.identity_url,
+        "authed": auth is not None,
+        "auth_identity": auth and auth.identity,
+        "auth_identity_url": auth and auth.identity_url,
     }
     return {
         "client_id": settings.client_id,

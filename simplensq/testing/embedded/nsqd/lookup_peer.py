@@ -11,18 +11,18 @@ from urllib.parse import quote
 
 from simplensq.net.addresses import Address
 from simplensq.testing.embedded import http
-from simplensq.testing.embedded.stream import ENDED, Stream
-from simplensq.testing.embedded.ticker import Ticker
+from simplensq.testing.embedded.stream import CONNECTION_ERRORS, Stream
 
 LOOKUPD_TCP_PORT = 4160
 
 _TIMEOUT = 1.0
-_REDIAL_INTERVAL = 0.25
+_RECONNECT_INTERVAL = 0.25
 _PING_INTERVAL = 15.0
-_FAILURES = (*ENDED, ValueError, TypeError, KeyError)  # It is down, or it is no nsqlookupd.
+# The server is down, or it is not an nsqlookupd.
+_FAILURES = (*CONNECTION_ERRORS, ValueError, TypeError, KeyError)
 
 
-class LookupdLink:
+class LookupPeer:
     def __init__(self, address: Address, registrations: Callable[[], Iterable[str]]) -> None:
         self._address = address
         self._registrations = registrations
@@ -30,26 +30,23 @@ class LookupdLink:
         self._http_port = 0
 
     async def run(self, identity: Mapping[str, object], tried: asyncio.Event) -> None:
-        """Stay registered until cancelled. Set ``tried`` once the first attempt has an outcome."""
+        """Stay registered until cancelled. Set ``tried`` when the first attempt has ended."""
         while True:
-            with contextlib.suppress(*_FAILURES):
-                stream = await Stream.connect(self._address, _TIMEOUT)
-                pings = Ticker(_PING_INTERVAL, lambda: self.send("PING"))
-                try:
+            try:
+                with await Stream.connect(self._address, _TIMEOUT) as stream:
                     await self._register(stream, identity)
                     tried.set()
-                    stream.allow(math.inf)
+                    stream.set_deadline(math.inf)
                     while True:
                         await _read_reply(stream)
-                finally:
-                    self._stream = None
-                    pings.cancel()
-                    stream.close()
-            tried.set()
-            await asyncio.sleep(_REDIAL_INTERVAL)
+            except _FAILURES:
+                tried.set()
+            finally:
+                self._stream = None
+            await asyncio.sleep(_RECONNECT_INTERVAL)
 
     def send(self, command: str) -> None:
-        """While the link is down nothing is sent: the next connection starts with everything."""
+        """Send a command if connected. A new connection registers every name again."""
         if self._stream:
             self._stream.write(f"{command}\n".encode())
 
@@ -61,6 +58,11 @@ class LookupdLink:
                 answer = await http.get_json(f"{url}?topic={quote(topic)}", timeout)
                 return [str(channel) for channel in answer["channels"]]
         return []
+
+    async def keep_pinging(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_INTERVAL)
+            self.send("PING")
 
     async def _register(self, stream: Stream, identity: Mapping[str, object]) -> None:
         body = http.to_json(identity)

@@ -1,4 +1,4 @@
-"""A channel. Each of its messages is in one place: queued, deferred or in flight."""
+"""Topics and channels, and the way of a message through them."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from simplensq.testing.embedded.nsqd.client import Client, Message
 from simplensq.testing.embedded.nsqd.options import Options
 from simplensq.wire.names import EPHEMERAL
 
-_SCAN_GAP = 0.02  # Timers that are due closer together than this share one scan.
+_SCAN_GAP = 0.02  # Timers that are due within this many seconds share one scan.
 _random = random.Random()  # The global generator belongs to the program under test.
 
 
-class NotHeld(Exception):
-    """A client answered a message that is not in flight to it."""
+class NotInFlight(Exception):
+    """A client sent FIN, REQ or TOUCH for a message that is not in flight to it."""
 
 
 @dataclass(slots=True)
@@ -31,6 +32,8 @@ class Delivery:
 
 
 class Channel:
+    """Each message of a channel is in one place: queued, deferred or in flight."""
+
     def __init__(self, topic: str, name: str, options: Options) -> None:
         self.topic = topic
         self.name = name
@@ -51,21 +54,21 @@ class Channel:
         self._enqueue(message, delay)
 
     def finish(self, client: Client, message_id: str) -> None:
-        self._recall(self._held_by(client, message_id))
+        self._pop_in_flight(self._find(client, message_id))
         client.finish_count += 1
 
     def requeue(self, client: Client, message_id: str, delay: float) -> None:
-        self._enqueue(self._recall(self._held_by(client, message_id)), delay)
+        self._enqueue(self._pop_in_flight(self._find(client, message_id)), delay)
         client.requeue_count += 1
         self.requeue_count += 1
 
     def touch(self, client: Client, message_id: str) -> None:
-        delivery = self._held_by(client, message_id)
+        delivery = self._find(client, message_id)
         delivery.deadline = min(
             time.monotonic() + client.settings.msg_timeout / 1000,
             delivery.sent_at + self._options.max_msg_timeout,
         )
-        self._scan_by(delivery.deadline)
+        self._schedule_scan(delivery.deadline)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -76,18 +79,18 @@ class Channel:
         self.queue.clear()
         self.deferred.clear()
         for delivery in list(self.in_flight.values()):
-            self._recall(delivery)
+            self._pop_in_flight(delivery)
 
     def wake(self) -> None:
-        """Hand out messages, once the commands that have arrived together have all run."""
+        """Deliver messages soon, after all the commands that have arrived together have run."""
         if self._next_dispatch is None:
             self._next_dispatch = asyncio.get_running_loop().call_soon(self._dispatch)
 
     def shut_down(self) -> None:
-        """Disconnect the clients, and keep every message as nsqd's disk would: due at once."""
+        """Disconnect the clients, and queue every message, as nsqd does when it saves them."""
         for client in self.clients:
             client.ready_count = 0
-            client.stream.hang_up()
+            client.stream.close()
         self.queue += [delivery.message for delivery in self.in_flight.values()]
         self.queue += [message for _, message in sorted(self.deferred)]
         self.in_flight.clear()
@@ -102,23 +105,23 @@ class Channel:
         if delay:
             due = time.monotonic() + delay
             heapq.heappush(self.deferred, (due, message))
-            self._scan_by(due)
+            self._schedule_scan(due)
             return
         self.queue.append(message)
         self.wake()
         if self.ephemeral and len(self.queue) > self._options.mem_queue_size:
-            self._hand_out()
+            self._deliver_queued()
             if len(self.queue) > self._options.mem_queue_size:
                 self.queue.pop()
 
-    def _held_by(self, client: Client, message_id: str) -> Delivery:
+    def _find(self, client: Client, message_id: str) -> Delivery:
         if (delivery := self.in_flight.get(message_id)) is None:
-            raise NotHeld("ID not in flight")
+            raise NotInFlight("ID not in flight")
         if delivery.client is not client:
-            raise NotHeld("client does not own message")
+            raise NotInFlight("client does not own message")
         return delivery
 
-    def _recall(self, delivery: Delivery) -> Message:
+    def _pop_in_flight(self, delivery: Delivery) -> Message:
         del self.in_flight[delivery.message.id]
         delivery.client.in_flight_count -= 1
         self.wake()
@@ -126,18 +129,21 @@ class Channel:
 
     def _dispatch(self) -> None:
         self._next_dispatch = None
-        self._hand_out()
+        self._deliver_queued()
+        for client in self.clients:
+            if self.paused or not client.is_ready():
+                client.flush()
 
-    def _hand_out(self) -> None:
-        passed_over = 0
-        while self.queue and not self.paused and passed_over < len(self.clients):
+    def _deliver_queued(self) -> None:
+        skipped = 0
+        while self.queue and not self.paused and skipped < len(self.clients):
             client = self.clients[0]
             self.clients.rotate(-1)
-            if client.has_room():
-                passed_over = 0
+            if client.can_receive():
+                skipped = 0
                 self._deliver(self.queue.popleft(), client)
             else:
-                passed_over += 1
+                skipped += 1
 
     def _deliver(self, message: Message, client: Client) -> None:
         rate = client.settings.sample_rate
@@ -148,11 +154,11 @@ class Channel:
         now = time.monotonic()
         deadline = now + client.settings.msg_timeout / 1000
         self.in_flight[message.id] = Delivery(message, client, now, deadline)
-        self._scan_by(deadline)
+        self._schedule_scan(deadline)
         client.in_flight_count += 1
         client.send_message(message)
 
-    def _scan_by(self, when: float) -> None:
+    def _schedule_scan(self, when: float) -> None:
         if when < self._scan_at:
             if self._next_scan:
                 self._next_scan.cancel()
@@ -166,8 +172,61 @@ class Channel:
         now = time.monotonic()
         for delivery in [each for each in self.in_flight.values() if each.deadline <= now]:
             self.timeout_count += 1
-            self._enqueue(self._recall(delivery))
+            self._enqueue(self._pop_in_flight(delivery))
         while self.deferred and self.deferred[0][0] <= now:
             self._enqueue(heapq.heappop(self.deferred)[1])
         deadlines = [delivery.deadline for delivery in self.in_flight.values()]
-        self._scan_by(min(deadlines + [due for due, _ in self.deferred[:1]], default=math.inf))
+        deadlines += [due for due, _ in self.deferred[:1]]
+        self._schedule_scan(min(deadlines, default=math.inf))
+
+
+class Topic:
+    """A topic gives each message an id, and copies it to all of its channels."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name = name
+        self.ephemeral = name.endswith(EPHEMERAL)
+        self.paused = False
+        self.channels: dict[str, Channel] = {}
+        self.backlog: deque[tuple[Message, float]] = deque()  # Each message with its delay.
+        self.message_count = self.message_bytes = 0
+        self._options = options
+        self._last_id = 0
+
+    def publish(self, bodies: Iterable[bytes], delay: float = 0) -> None:
+        now = time.time_ns()
+        # As in nsqd, an id is made of milliseconds, the node id and a sequence number.
+        # So two topics or two nodes can use the same id.
+        first_id = (now >> 20) << 22 | self._options.node_id << 12
+        if len(self.backlog) >= self._options.mem_queue_size and not self.ephemeral:
+            delay = 0  # nsqd writes this message to disk, and the disk format has no delay.
+        for body in bodies:
+            self._last_id = max(self._last_id + 1, first_id)
+            self.backlog.append((Message(f"{self._last_id:016x}", now, body), delay))
+            self.message_count += 1
+            self.message_bytes += len(body)
+        self.distribute()
+        while self.ephemeral and len(self.backlog) > self._options.mem_queue_size:
+            self.backlog.pop()
+
+    def distribute(self) -> None:
+        """Move the backlog to the channels, if there are any."""
+        while self.backlog and self.channels and not self.paused:
+            message, delay = self.backlog.popleft()
+            for channel in self.channels.values():
+                channel.put(message, delay)
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.distribute()
+
+    def empty(self) -> None:
+        self.backlog.clear()
+
+    def shut_down(self) -> None:
+        """Keep only what nsqd saves to disk."""
+        for channel in self.channels.values():
+            channel.shut_down()
+        self.channels = {name: each for name, each in self.channels.items() if not each.ephemeral}
+        self.backlog = deque((message, 0) for message, _ in self.backlog)
+        self.message_count = self.message_bytes = 0

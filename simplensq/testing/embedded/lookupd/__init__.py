@@ -1,1 +1,0 @@
-"""The stand-in for nsqlookupd, which knows the nodes that have each topic."""
