@@ -1,9 +1,14 @@
 """The clock for every deadline and timer."""
 
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
 # freezegun replaces each module's reference to ``time.monotonic`` with a clock that stands still
 # on some threads and runs on others. It does not look inside a partial.
-monotonic: Callable[[], float] = partial(time.monotonic)
+# On Windows before Python 3.13, ``time.monotonic`` moves in steps of 15.6 ms. That is too coarse
+# for flow control, which measures round trips.
+monotonic: Callable[[], float] = partial(
+    time.perf_counter if sys.platform == "win32" else time.monotonic
+)

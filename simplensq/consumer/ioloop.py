@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
+from simplensq.net.selector import make_selector
 
 _T = TypeVar("_T")
 
@@ -178,7 +179,7 @@ class IOLoop:
 
     def _serve(self) -> None:
         self.read_buffer = memoryview(bytearray(_READ_SIZE))
-        selector = self._selector = selectors.DefaultSelector()
+        selector = self._selector = make_selector()
         # The waker is no local, as the traceback of any stored error keeps this frame alive.
         self._waker = _Waker()
         receiver = self._waker.receiver

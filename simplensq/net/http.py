@@ -150,7 +150,7 @@ def _explain(error: BaseException, timeout: float) -> NSQError:
         )
     if isinstance(cause, socket.gaierror):
         return ConnectError(f"its name does not resolve ({cause}); check the spelling")
-    if isinstance(cause, ConnectionResetError):
+    if isinstance(cause, ConnectionResetError | ConnectionAbortedError):
         return ConnectError(
             f"it hung up without an answer; if it is a TCP port, {_TCP_PORT_ADVICE}"
         )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import socket
+
 from simplensq.clock import monotonic
-from simplensq.errors import ProtocolError
+from simplensq.errors import AuthError, NSQError, ProtocolError, ServerError, TLSError
 from simplensq.net import connection as net
 from simplensq.net import sockets
-from simplensq.wire import frames, refusals
+from simplensq.wire import commands, frames, refusals
 
 # Changing a socket's timeout is a system call, so it is set once and deadlines are checked
 # this often.
@@ -57,6 +59,19 @@ class Connection:
             raise ProtocolError(f"it said {reply.text[:40]!r} where nsqd says OK")
         self.is_reused = True
         self.heard_at = monotonic()
+
+    def ask_for_refusal(self, command: bytes, deadline: float) -> NSQError | None:
+        """Send a publish without its bodies, and return nsqd's reason if it refuses even that.
+
+        Nothing is published, and the connection cannot be used again.
+        """
+        self.send(commands.without_bodies(command), deadline)
+        self._transport.socket.shutdown(socket.SHUT_WR)
+        try:
+            self.confirm(deadline)
+        except (ServerError, AuthError, TLSError) as refusal:
+            return refusal
+        return None
 
     def close(self) -> None:
         self.closed = True

@@ -6,6 +6,7 @@ import copy
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from operator import itemgetter
 
 from simplensq import process
@@ -19,6 +20,7 @@ from simplensq.producer.nodes import Node, Nodes
 
 _MAX_IDLE = 60  # Seconds. A firewall may forget a silent connection and tell neither end.
 _NODE_FAULTS = ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED")  # Shutting down, or a bad disk.
+_RESETS = (ConnectionResetError, ConnectionAbortedError)  # Windows reports either.
 _NO_CONNECTIONS: Mapping[Address, Connection] = {}
 
 
@@ -78,7 +80,7 @@ class Pool:
                 connection.send(command, call.turn_ends)
                 connection.confirm(call.turn_ends)
             except FAILURES as error:
-                self.discard(connection, error, call)
+                self.discard(connection, error, call, command)
             except BaseException:
                 connection.close()
                 raise
@@ -128,9 +130,13 @@ class Pool:
         if node is None or nodes.closed:
             connection.close()
 
-    def discard(self, connection: Connection, cause: Exception, call: Call) -> None:
+    def discard(
+        self, connection: Connection, cause: Exception, call: Call, command: bytes = b""
+    ) -> None:
         """Close a connection that failed. Raise if the message is at fault and not the node."""
         connection.close()
+        if command and not connection.is_reused and isinstance(cause, _RESETS):
+            cause = self._find_refusal(connection.address, command, call.turn_ends) or cause
         if self._dialer.adapt(connection.address, cause):
             return
         is_silent = isinstance(cause, TimeoutError)
@@ -145,7 +151,7 @@ class Pool:
         if (node := self._nodes.all.get(connection.address)) is None:
             return
         node.was_lost = True
-        if connection.is_reused and isinstance(cause, EOFError | ConnectionResetError):
+        if connection.is_reused and isinstance(cause, (EOFError, *_RESETS)):
             node.close_idle()  # It may have restarted since: a new connection will tell.
             return
         if connection.is_reused and is_silent:  # Whatever forgot this flow may have forgotten all.
@@ -153,6 +159,18 @@ class Pool:
                 other.close_idle()
         call.failed[node.address] = error
         self._nodes.leave_out(node, error, hung=is_silent)
+
+    def _find_refusal(self, address: Address, command: bytes, deadline: float) -> NSQError | None:
+        """Ask a node that has reset the connection whether it refuses ``command``, and why.
+
+        nsqd refuses an oversize body without reading it, and closing with unread data causes a
+        reset. Windows then discards the error frame, so we ask again without the body.
+        """
+        with suppress(*FAILURES):
+            transport = self._dialer.publisher(address, deadline)
+            with closing(Connection(transport)) as connection:
+                return connection.ask_for_refusal(command, deadline)
+        return None
 
     def _fallbacks(self, call: Call) -> list[Node]:
         """Return the best nodes not yet tried in this round, after a pause if it is a new one."""

@@ -55,6 +55,18 @@ def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
     return b"".join((f"MPUB {topic}\n".encode(), header, packed))
 
 
+def without_bodies(publish: bytes) -> bytes:
+    """Cut a PUB, DPUB or MPUB off before its first body. An MPUB announces its largest there."""
+    start = publish.index(b"\n") + 5
+    if not publish.startswith(b"MPUB"):
+        return publish[:start]
+    position, largest = start + 4, 0
+    while position < len(publish):
+        length = int.from_bytes(publish[position : position + 4], "big")
+        position, largest = position + 4 + length, max(largest, length)
+    return publish[: start + 4] + _length(largest)
+
+
 def length_prefixed(bodies: Sequence[bytes]) -> bytes:
     """Join the bodies, each behind its length."""
     # Slice assignment interleaves lengths and bodies with no Python code run per message.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from simplensq.errors import AuthError, NSQError, ServerError, TLSError
+from simplensq.errors import AuthError, ConnectError, NSQError, ServerError, TLSError
 
 
 class TLSNeeded(TLSError):
@@ -67,6 +67,8 @@ def explain(frame: bytes) -> NSQError:
         return AuthError(f"{code}: auth_secret does not grant this topic, channel or action", code)
     if code == "E_AUTH_FIRST":
         return AuthError(f"{code}: it requires a secret; pass auth_secret", code)
+    if "failed to read" in text:
+        return ConnectError(f"it received only a part of a command ({text})")
     if "output buffer" in text:
         return OutputBufferRefused(text, code)
     advice = next((f"; {advice}" for cause, advice in _ADVICE.items() if cause in text), "")

@@ -8,7 +8,6 @@ raises ``BackendUnavailable`` unless it can run with nothing to download, and
 from __future__ import annotations
 
 import importlib
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
@@ -45,7 +44,7 @@ def resolve(name: str) -> str:
 
 def describe_auto() -> str:
     """Say what "auto" stands for, as far as that is known without asking Docker."""
-    return "binary" if all(map(shutil.which, PROGRAMS)) else "docker or embedded"
+    return "binary" if _is_available("binary") else "docker or embedded"
 
 
 def load(name: str) -> Backend:

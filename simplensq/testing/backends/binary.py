@@ -16,6 +16,11 @@ from simplensq.testing.errors import BackendUnavailable, ClusterError
 
 
 def check() -> None:
+    if not hasattr(signal, "SIGSTOP"):
+        raise BackendUnavailable(
+            "the binary backend needs POSIX signals to stop and freeze servers, and this system "
+            "has none; use the docker or embedded backend"
+        )
     for program in PROGRAMS:
         if shutil.which(program) is None:
             raise BackendUnavailable(

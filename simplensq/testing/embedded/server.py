@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
 from simplensq.net.addresses import Address
+from simplensq.net.selector import make_selector
 from simplensq.testing.embedded.stream import CONNECTION_ERRORS, Stream
 
 NSQ_VERSION = "1.3.0"
@@ -75,7 +76,7 @@ class Server(abc.ABC):
             for port in self._ports:
                 self._listeners.append(port.listen())
                 resources.callback(_stop_listening, self._listeners[-1])
-            self._loop = asyncio.SelectorEventLoop()
+            self._loop = asyncio.SelectorEventLoop(make_selector())
             resources.callback(self._loop.close)
             self._thawed.set()
             name = f"embedded {self.tcp_address}"
