@@ -14,10 +14,14 @@ from simplensq.testing import Cluster
 ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"^\.\. code(?:-block)?:: python\n((?:\n|    .*\n)+)", re.MULTILINE)
 
-# The names that the manual takes for granted, and an end to its endless loops.
-PRELUDE = """
+# This ends the manual's endless loops. A bus must not get it, or its subscriptions would end too.
+IDLE_TIMEOUT = """
 import functools, simplensq
 simplensq.Client.subscribe = functools.partialmethod(simplensq.Client.subscribe, idle_timeout=0.1)
+"""
+# The names that the manual takes for granted.
+PRELUDE = """
+import simplensq
 nsq = simplensq.Client(lookupd="localhost:4161")
 nsq.publish("orders", b"waiting")
 handle = print
@@ -38,7 +42,7 @@ def test_sample(sample, tmp_path):
             shutil.copy(cluster.client_cert_file, tmp_path / "client.pem")
             shutil.copy(cluster.client_key_file, tmp_path / "client.key")
         is_test = sample.lstrip().startswith("def test")
-        source = sample if is_test else PRELUDE + sample
+        source = sample if is_test else IDLE_TIMEOUT * ("Bus(" not in sample) + PRELUDE + sample
         source = source.replace("localhost:4161", cluster.lookupds[0].http_address)
         source = source.replace("localhost:4150", cluster.nsqds[0].tcp_address)
         (tmp_path / "sample.py").write_text(source, encoding="utf-8")

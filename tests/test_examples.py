@@ -17,7 +17,7 @@ from urllib.request import urlopen
 import pytest
 
 from simplensq.testing.ports import reserve
-from tests.support import drain, eventually, numbered, output_of, totals
+from tests.support import drain, eventually, needs_posix, numbered, output_of, totals
 from tests.support.compose import project_folder
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -95,6 +95,7 @@ def test_drain_to_sqlite(cluster, tmp_path):
     assert totals(cluster, "events", "sqlite")["depth"] == 0
 
 
+@needs_posix("signals between processes")
 def test_threaded_worker(cluster):
     nsq = cluster.client()
     nsq.publish_many("jobs", ['{"image": "cat.png"}'] * 20 + ["not json"])

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.support import direct, drain, numbered, output_of, python, stored, totals
+from tests.support import direct, drain, needs_posix, numbered, output_of, python, stored, totals
 
 PRELUDE = """
 import os, sys, simplensq
@@ -17,6 +17,7 @@ def run(cluster, topic, source):
     return output_of(python(PRELUDE + textwrap.dedent(source), addresses, topic), timeout=120)
 
 
+@needs_posix("fork")
 def test_both_sides_of_a_fork_publish(make_cluster, topic):
     cluster = make_cluster(nsqds=2)
     run(cluster, topic, """
@@ -35,6 +36,7 @@ def test_both_sides_of_a_fork_publish(make_cluster, topic):
     assert len(bodies) == len(set(bodies)) == 403
 
 
+@needs_posix("fork")
 def test_a_fork_in_the_loop_body_leaves_the_parent_unharmed(make_cluster, topic):
     cluster = make_cluster()
     direct(cluster).publish_many(topic, numbered(20))
@@ -54,6 +56,7 @@ def test_a_fork_in_the_loop_body_leaves_the_parent_unharmed(make_cluster, topic)
     assert totals(cluster, topic)["depth"] == totals(cluster, topic)["deferred"] == 0
 
 
+@needs_posix("fork")
 def test_children_may_read_a_subscription_made_before_the_fork(make_cluster, topic):
     cluster = make_cluster()
     direct(cluster).publish_many(topic, numbered(30))
@@ -78,6 +81,7 @@ def test_exit_flushes_a_pipeline(make_cluster, topic):
     assert stored(cluster.nsqds[0], topic) == 1
 
 
+@needs_posix("the resource module and /dev/fd")
 def test_descriptors_above_1024_and_many_cycles_leak_nothing(make_cluster, topic):
     cluster = make_cluster()
     run(cluster, topic, """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import stat
@@ -10,6 +11,8 @@ from contextlib import suppress
 
 from simplensq.cli.failures import Exit, Failure
 from simplensq.clock import monotonic
+
+_PIPE_CLOSED = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
 
 
 class Sink:
@@ -36,9 +39,9 @@ class Sink:
                 if (end := self._make_room(deadline)) is None:
                     return False
                 self.written += os.write(self._fd, memoryview(self._data)[self.written : end])
-            except BrokenPipeError:
-                raise Failure(Exit.PIPE_CLOSED) from None
             except OSError as error:
+                if error.errno in _PIPE_CLOSED:
+                    raise Failure(Exit.PIPE_CLOSED) from None
                 raise Failure(Exit.WRITE_FAILED, f"cannot write: {error.strerror}") from None
         return True
 

@@ -191,7 +191,10 @@ class IOLoop:
             turns: dict[Handler, list[object]] = {}
             for key, _ in selector.select(timeout):
                 if key.data is None:
-                    receiver.recv(4096)
+                    try:  # noqa: SIM105 (``suppress`` is too slow for this loop)
+                        receiver.recv(4096)
+                    except BlockingIOError:  # gevent on Windows can report an empty socket.
+                        pass
                 else:
                     handler, data = key.data
                     turns.setdefault(handler, []).append(data)

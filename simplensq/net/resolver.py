@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -19,7 +20,7 @@ _MAX_AGE = 1.0  # Seconds for which an answer is reused, so a lookup and a conne
 
 def find_routes(address: Address, deadline: float) -> list[Route]:
     """Return the socket addresses to try, or raise ``socket.gaierror``."""
-    if address.is_unix:
+    if sys.platform != "win32" and address.is_unix:
         return [(socket.AF_UNIX, address.host)]
     if (family := addresses.family(address.host)) is not None:
         return [(family, tuple(address))]

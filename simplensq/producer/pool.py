@@ -20,7 +20,7 @@ from simplensq.producer.nodes import Node, Nodes
 
 _MAX_IDLE = 60  # Seconds. A firewall may forget a silent connection and tell neither end.
 _NODE_FAULTS = ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED")  # Shutting down, or a bad disk.
-_RESETS = (ConnectionResetError, ConnectionAbortedError)  # Windows reports either.
+_CLOSED_BY_PEER = (EOFError, ConnectionResetError, ConnectionAbortedError)
 _NO_CONNECTIONS: Mapping[Address, Connection] = {}
 
 
@@ -135,7 +135,7 @@ class Pool:
     ) -> None:
         """Close a connection that failed. Raise if the message is at fault and not the node."""
         connection.close()
-        if command and not connection.is_reused and isinstance(cause, _RESETS):
+        if command and not connection.is_reused and isinstance(cause, _CLOSED_BY_PEER):
             cause = self._find_refusal(connection.address, command, call.turn_ends) or cause
         if self._dialer.adapt(connection.address, cause):
             return
@@ -151,7 +151,7 @@ class Pool:
         if (node := self._nodes.all.get(connection.address)) is None:
             return
         node.was_lost = True
-        if connection.is_reused and isinstance(cause, (EOFError, *_RESETS)):
+        if connection.is_reused and isinstance(cause, _CLOSED_BY_PEER):
             node.close_idle()  # It may have restarted since: a new connection will tell.
             return
         if connection.is_reused and is_silent:  # Whatever forgot this flow may have forgotten all.
@@ -161,7 +161,7 @@ class Pool:
         self._nodes.leave_out(node, error, hung=is_silent)
 
     def _find_refusal(self, address: Address, command: bytes, deadline: float) -> NSQError | None:
-        """Ask a node that has reset the connection whether it refuses ``command``, and why.
+        """Ask a node that has closed a new connection whether it refuses ``command``, and why.
 
         nsqd refuses an oversize body without reading it, and closing with unread data causes a
         reset. Windows then discards the error frame, so we ask again without the body.

@@ -13,7 +13,10 @@ if sys.platform == "win32":
     import msvcrt
 
     def _set_lock(descriptor: int, is_locked: bool) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK, 1)
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK if is_locked else msvcrt.LK_UNLCK, 1)
+        except OSError as error:  # The errno for a lock that is held depends on the C runtime.
+            raise BlockingIOError(*error.args) from error
 else:
 
     def _set_lock(descriptor: int, is_locked: bool) -> None:
@@ -44,7 +47,7 @@ class SendLock:
                 _set_lock(file.fileno(), True)
             except OSError as error:
                 file.close()
-                if isinstance(error, BlockingIOError | PermissionError):
+                if isinstance(error, BlockingIOError):
                     return False
                 raise
         except OSError as error:

@@ -4,7 +4,13 @@ import os
 import select
 import subprocess
 import sys
+from concurrent.futures import wait
 from typing import NamedTuple
+
+from tests.support import in_background
+
+TERMINATED = 0 if os.name == "posix" else 1
+"""The exit code of `serve` or `tail` after `terminate()`, which on Windows kills at once."""
 
 
 class Output(NamedTuple):
@@ -69,8 +75,9 @@ def read_until(stream, wanted):
     """Return what has been read, once it holds ``wanted``."""
     seen = b""
     while wanted not in seen:
-        assert select.select([stream], [], [], 15)[0], f"no {wanted} in {seen}"
-        more = os.read(stream.fileno(), 65536)
+        reading = in_background(os.read, stream.fileno(), 65536)
+        assert wait([reading], 15).done, f"no {wanted} in {seen}"
+        more = reading.result()
         assert more, f"no {wanted} in {seen}"
         seen += more
     return seen

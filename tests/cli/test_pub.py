@@ -1,7 +1,7 @@
 import signal
 
 from tests.cli.program import lookupd, read_until, tcp
-from tests.support import drain, eventually, numbered, stored, totals
+from tests.support import drain, eventually, needs_posix, numbered, stored, totals
 
 
 def test_arguments_mix_with_options_and_success_is_silent(run, cluster, topic):
@@ -29,6 +29,7 @@ def test_delay(run, cluster, topic):
         eventually(lambda: totals(cluster, topic)["deferred"] == 2)
 
 
+@needs_posix("signals between processes")
 def test_a_line_goes_out_while_the_input_stays_open(start, cluster, topic):
     program = start("pub", topic, *tcp(cluster))
     program.stdin.write(b"one\nhalf of tw")

@@ -1,6 +1,6 @@
 import re
 
-from tests.cli.program import read_until
+from tests.cli.program import TERMINATED, read_until
 
 ANY_PORTS = ["--tcp-port=0", "--http-port=0", "--lookupd-tcp-port=0", "--lookupd-http-port=0"]
 
@@ -15,4 +15,4 @@ def test_it_serves_until_it_is_stopped(start, run, topic):
     taken = f"--tcp-port={nsqd.partition(':')[2]}"
     assert "cannot listen" in run("serve", *ANY_PORTS, taken, code=1).complaint
     server.terminate()
-    assert server.finish().err == ""
+    assert server.finish(TERMINATED).err == ""

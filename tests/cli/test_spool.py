@@ -17,7 +17,7 @@ def test_runs_during_an_outage_are_sent_by_the_next_run(run, cluster, topic, tmp
     cluster.nsqds[0].start()
     assert run(*pub, "four") == (b"", "")
     assert sorted(drain(cluster.client(), topic)) == [b"four", b"one", b"three", b"two"]
-    assert run("spool", "flush", path, *tcp(cluster)).out == b"sent: 0\n"
+    assert run("spool", "flush", path, *tcp(cluster)).out.splitlines() == [b"sent: 0"]
 
 
 def test_a_foreign_file_is_refused(run, tmp_path):

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from tests.cli.program import both, lookupd, read_until, tcp
-from tests.support import direct, drain, eventually, numbered, totals
+from tests.support import direct, drain, eventually, needs_posix, numbered, totals
 
 
 def test_a_count_takes_that_many_and_the_idle_timeout_the_rest(run, cluster, topic):
@@ -31,6 +31,7 @@ def test_json_loses_nothing(run, cluster, topic):
     assert datetime.fromisoformat(text["timestamp"]).tzinfo
 
 
+@needs_posix("signals between processes")
 def test_a_message_is_printed_at_once_and_ctrl_c_ends_cleanly(start, cluster, topic):
     program = start("sub", topic, "c", *tcp(cluster))
     cluster.client().publish(topic, "hello")
@@ -74,6 +75,7 @@ def _block(start, cluster, topic, *options):
     return program, bodies
 
 
+@needs_posix("select() on a pipe")
 def test_a_blocked_pipe_holds_nothing_back_and_sigterm_ends_it(start, cluster, topic):
     program, bodies = _block(start, cluster, topic)
     program.terminate()
@@ -82,6 +84,7 @@ def test_a_blocked_pipe_holds_nothing_back_and_sigterm_ends_it(start, cluster, t
     assert sorted(written + drain(cluster.client(), topic)) == sorted(bodies)
 
 
+@needs_posix("select() on a pipe")
 def test_a_reader_that_comes_back_gets_the_whole_count(start, cluster, topic):
     program, bodies = _block(start, cluster, topic, "-n", 1500)
     assert sorted(program.finish().out.splitlines()) == sorted(bodies)

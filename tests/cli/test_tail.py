@@ -1,4 +1,4 @@
-from tests.cli.program import both, lookupd, read_until, tcp
+from tests.cli.program import TERMINATED, both, lookupd, read_until, tcp
 from tests.support import direct, eventually
 
 
@@ -68,7 +68,7 @@ def test_it_joins_each_node_only_while_that_is_safe(start, make_cluster, topic):
     second.admin.delete_channel(topic, "c")
     eventually(lambda: not channels(second, topic))
     program.terminate()
-    program.finish()
+    program.finish(TERMINATED)
 
 
 def test_the_idle_timeout_ends_the_wait_for_a_topic(run, cluster, topic):

@@ -13,7 +13,7 @@ import trustme
 from simplensq import Bus, Client, ConnectError, PublishError, TLSError
 from simplensq.admin import LookupdAdmin
 from simplensq.wire.tls import explain_certificate
-from tests.support import direct, drain, eventually, numbered, stored
+from tests.support import direct, drain, eventually, needs_posix, numbered, stored
 from tests.support.relay import Relay
 from tests.support.server import Server
 from tests.support.stubs import FakeLookupd, FakeNsqd, listing
@@ -106,6 +106,7 @@ def test_a_lookupd_name_stands_for_all_its_addresses(make_cluster, topic, dns, b
         assert drain(nsq, topic) == [b"x", b"x"]
 
 
+@needs_posix("Unix sockets")
 def test_a_unix_socket(make_cluster, topic):
     node = make_cluster(lookupds=0, auth="secret").nsqds[0]
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths are too long for a socket.

@@ -2,17 +2,25 @@
 
 import gc
 import itertools
-import signal
 import time
 
 import pytest
 
 from simplensq import Client
-from tests.support import consumers, direct, eventually, numbered, output_of, python, totals
+from tests.support import (
+    CTRL_C_EXIT,
+    consumers,
+    direct,
+    eventually,
+    numbered,
+    output_of,
+    python,
+    totals,
+)
 from tests.support.stubs import FakeNsqd, frame, message
 
 PROGRAM = """
-import contextlib, os, signal, sys, simplensq
+import contextlib, signal, sys, simplensq
 nsq = simplensq.Client(sys.argv[1])
 with {manager}:
     messages = nsq.subscribe(sys.argv[2], "c")
@@ -38,8 +46,8 @@ def assert_left_cleanly(cluster, topic, remaining):
         ("break", 0),
         ("1 / 0", 1),
         ("sys.exit(3)", 3),
-        ("os.kill(os.getpid(), signal.SIGINT)", -signal.SIGINT),
-        ("os.kill(os.getpid(), signal.SIGTERM)", 0),
+        ("signal.raise_signal(signal.SIGINT)", CTRL_C_EXIT),
+        ("signal.raise_signal(signal.SIGTERM)", 0),
     ],
 )
 def test_leaving_the_program(make_cluster, topic, manager, leave, returncode):

@@ -13,6 +13,7 @@ from tests.support import (
     drain,
     eventually,
     in_background,
+    needs_posix,
     numbered,
     output_of,
     python,
@@ -157,6 +158,7 @@ def test_a_trickle_needs_few_rdy_commands_and_never_waits_in_the_buffer(make_clu
     assert verbs[b"RDY"] <= 3 * verbs[b"FIN"]
 
 
+@needs_posix("SIGSTOP")
 def test_a_process_that_was_stopped_yields_no_expired_message(make_cluster, topic):
     cluster = make_cluster()
     nsq = direct(cluster)

@@ -1,12 +1,12 @@
 """Batches, and handlers on threads."""
 
-import signal
 import threading
 import time
 
 import pytest
 
 from tests.support import (
+    CTRL_C_EXIT,
     direct,
     drain,
     eventually,
@@ -128,13 +128,13 @@ def test_an_exit_in_one_worker_ends_them_all(cluster, topic):
 def test_ctrl_c_lets_running_handlers_end(cluster, topic):
     direct(cluster, 0).publish_many(topic, numbered(20))
     source = """
-        import os, signal, sys, threading, time, simplensq
+        import signal, sys, threading, time, simplensq
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        both = threading.Barrier(2, action=lambda: os.kill(os.getpid(), signal.SIGINT))
+        both = threading.Barrier(2, action=lambda: signal.raise_signal(signal.SIGINT))
         messages = simplensq.Client(sys.argv[1]).subscribe(sys.argv[2], "c")
         messages.run(lambda message: (both.wait(), time.sleep(0.6)), workers=2)
     """
-    output_of(python(source, cluster.nsqds[0].tcp_address, topic), -signal.SIGINT)
+    output_of(python(source, cluster.nsqds[0].tcp_address, topic), CTRL_C_EXIT)
     assert totals(cluster, topic)["depth"] == 18
 
 

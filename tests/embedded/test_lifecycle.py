@@ -11,8 +11,7 @@ import pytest
 from simplensq.testing.embedded import Nsqd, Nsqlookupd
 from tests.embedded.lab import FREE_PORTS, Lab
 from tests.embedded.peer import channel_stats, get, post, topic_stats
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and /dev/fd")
+from tests.support import needs_posix
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_every_method_may_be_repeated_in_any_state(lab):
     assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
 
 
-@posix_only
+@needs_posix("/dev/fd")
 def test_nothing_is_left_after_stop():
     threads, descriptors = set(threading.enumerate()), set(os.listdir("/dev/fd"))
     with Lab() as lab:
@@ -127,7 +126,6 @@ def test_nothing_is_left_after_stop():
     assert set(os.listdir("/dev/fd")) <= descriptors
 
 
-@posix_only
 def test_descriptors_above_1024(lab):
     resource = pytest.importorskip("resource")
     if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 1200:
@@ -167,7 +165,7 @@ with Lab() as lab:
 """
 
 
-@posix_only
+@needs_posix("fork")
 def test_forked_children_do_not_disturb_the_server():
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", FORKING], cwd=root, check=True, timeout=30)

@@ -60,6 +60,8 @@ def commands(backend):
 def test_nothing_is_left_after(program, backend, tmp_path):
     if backend == "compose":
         pytest.skip("services that already run are left running")
+    if "fork" in program and not hasattr(os, "fork"):
+        pytest.skip("it needs fork")
     result = subprocess.run(
         [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + program, backend],
         env=os.environ | {"TMPDIR": str(tmp_path)},

@@ -13,7 +13,17 @@ from pathlib import Path
 import pytest
 
 from simplensq import AuthError, Client, ConnectError, PublishError, SpoolError
-from tests.support import direct, drain, eventually, numbered, output_of, python, stored, totals
+from tests.support import (
+    direct,
+    drain,
+    eventually,
+    needs_posix,
+    numbered,
+    output_of,
+    python,
+    stored,
+    totals,
+)
 
 FORMAT_1 = Path(__file__).with_name("spool-format-1.db")
 
@@ -55,7 +65,7 @@ def test_only_the_first_call_of_an_outage_waits(make_cluster, topic, path, caplo
     assert time.monotonic() - began < 10
     assert len(nsq.spool) == 2999
     assert [record.levelname for record in caplog.records] == ["WARNING"]
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert os.name != "posix" or stat.S_IMODE(path.stat().st_mode) == 0o600
     node.thaw()
     node.start()
     eventually(lambda: len(nsq.spool) == 0)
@@ -283,6 +293,7 @@ def test_kills_at_random_points_lose_nothing(make_cluster, topic, path, nowhere)
     assert wanted <= set(drain(direct(cluster), topic))
 
 
+@needs_posix("fork")
 def test_both_sides_of_a_fork_spool(make_cluster, topic, path, nowhere):
     source = """
         import os, sys, simplensq

@@ -1,5 +1,7 @@
 """What the tests share: misbehaving peers on loopback, and ways to ask nsqd what happened."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -7,6 +9,15 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+
+import pytest
+
+CTRL_C_EXIT = -signal.SIGINT if os.name == "posix" else 0xC000013A
+"""The return code of a program that ends with KeyboardInterrupt."""
+
+
+def needs_posix(feature):
+    return pytest.mark.skipif(os.name != "posix", reason=f"it needs {feature}")
 
 
 def eventually(condition, timeout=10):

@@ -16,16 +16,16 @@ from simplensq.testing.errors import BackendUnavailable, ClusterError
 
 
 def check() -> None:
-    if not hasattr(signal, "SIGSTOP"):
-        raise BackendUnavailable(
-            "the binary backend needs POSIX signals to stop and freeze servers, and this system "
-            "has none; use the docker or embedded backend"
-        )
     for program in PROGRAMS:
         if shutil.which(program) is None:
             raise BackendUnavailable(
                 f"the binary backend needs {program} on PATH; install NSQ or use another backend"
             )
+    if not hasattr(signal, "SIGSTOP"):
+        raise BackendUnavailable(
+            "the binary backend needs POSIX signals to stop and freeze servers, and this system "
+            "has none; use the docker or embedded backend"
+        )
 
 
 def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:

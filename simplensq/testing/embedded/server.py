@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import socket
@@ -39,7 +40,12 @@ class Port:
     def listen(self) -> socket.socket:
         """Start to listen. If the system chooses the port number, keep it for later starts."""
         family = socket.AF_INET6 if ":" in self.address.host else socket.AF_INET
-        listener = socket.create_server(self.address, family=family, backlog=socket.SOMAXCONN)
+        try:
+            listener = socket.create_server(self.address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # Each system has its own words for this.
+                error.strerror = f"Address already in use ({self.address})"
+            raise
         listener.setblocking(False)
         self.address = self.address._replace(port=listener.getsockname()[1])
         return listener
