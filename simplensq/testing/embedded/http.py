@@ -100,7 +100,7 @@ async def get_json(url: str, timeout: float, context: ssl.SSLContext | None = No
     target = f"{quote(parts.path, safe='/%') or '/'}?{parts.query}"
     headers = [("Host", str(peer)), ("Accept", "application/vnd.nsq; version=1.0")]
     connection = h11.Connection(h11.CLIENT)
-    with await Stream.connect(peer, timeout) as stream:
+    async with await Stream.connect(peer, timeout) as stream:
         if secure:
             await stream.start_tls(context or ssl.create_default_context(), peer.host)
         stream.write(connection.send(h11.Request(method="GET", target=target, headers=headers)))

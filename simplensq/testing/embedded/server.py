@@ -184,7 +184,7 @@ async def _serve(port: Port, sock: socket.socket, peer: Address) -> None:
     with contextlib.suppress(*CONNECTION_ERRORS):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         reader, writer = await asyncio.open_connection(sock=sock)
-        with Stream(reader, writer, peer) as stream:
+        async with Stream(reader, writer, peer) as stream:
             with contextlib.suppress(EOFError):  # A peer that has stopped sending may still read.
                 await port.serve(stream)
             await stream.drain()

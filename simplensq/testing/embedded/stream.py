@@ -51,7 +51,7 @@ class Session(TLS):
         return cipher[0] if cipher else ""
 
 
-class Stream(contextlib.AbstractContextManager["Stream"]):
+class Stream(contextlib.AbstractAsyncContextManager["Stream"]):
     """One task reads, and any code may write. Writes in one turn of the loop are sent together."""
 
     def __init__(
@@ -151,8 +151,10 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
                 self._writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
             self._writer.transport.abort()
 
-    def __exit__(self, *exception: object) -> None:
+    async def __aexit__(self, *exception: object) -> None:
         self.close()
+        with contextlib.suppress(OSError):  # asyncio would log a reset that nobody has waited for.
+            await self._writer.wait_closed()
 
     def _decode(self, data: bytes) -> Iterator[bytes]:
         for piece in self.tls.decode(data) if self.tls else [data]:

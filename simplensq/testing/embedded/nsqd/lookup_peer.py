@@ -33,7 +33,7 @@ class LookupPeer:
         """Stay registered until cancelled. Set ``tried`` when the first attempt has ended."""
         while True:
             try:
-                with await Stream.connect(self._address, _TIMEOUT) as stream:
+                async with await Stream.connect(self._address, _TIMEOUT) as stream:
                     await self._register(stream, identity)
                     tried.set()
                     stream.set_deadline(math.inf)
