@@ -109,6 +109,7 @@ def test_threaded_worker(cluster):
     assert (worker.returncode, log.count("resized cat.png")) == (0, 20)
 
 
+@needs_posix("signals between processes")
 def test_worker_service(cluster, tmp_path, cleanup):
     """The handler gets one more fault, which kills its process, and is then fixed."""
     source = (EXAMPLES / "worker_service.py").read_text()
