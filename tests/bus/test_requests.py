@@ -70,6 +70,8 @@ def test_a_failure_comes_back_without_a_traceback(make_bus, topic, listener, kin
 
 def test_an_expired_request_is_not_run(make_bus, topic):
     bus = make_bus()
+    bus.listen(f"{topic}.connect", lambda value: None)
+    bus.request(f"{topic}.connect")  # So that the short timeout below is not spent on connecting.
     with pytest.raises(RequestTimeout, match=topic) as caught:
         bus.request(topic, "stale", timeout=0.1)
     assert isinstance(caught.value, TimeoutError)
