@@ -34,7 +34,7 @@ class Watch:
     """The check for one watcher: ``begin``, and then ``before_join`` for each node and topic.
 
     :param topic: A name or a pattern.
-    :param ways_out: What the user can do if the watcher is refused.
+    :param advice: What the user can do if the watcher is refused.
     :param needs_durable_channel: Do not become the only reader of later messages either.
     """
 
@@ -42,7 +42,7 @@ class Watch:
         self,
         admin: ClusterAdmin,
         topic: str,
-        ways_out: str,
+        advice: str,
         needs_durable_channel: bool = False,
     ) -> None:
         self._admin = admin
@@ -50,7 +50,7 @@ class Watch:
         self._name = None if topics.patterns else topic
         self._is_watched = topics.matches if topics.patterns else topic.__eq__
         self._is_needed = not topic.endswith(EPHEMERAL)  # Such a topic is for broadcast only.
-        self._ways_out = ways_out
+        self._advice = advice
         self._needs_durable_channel = needs_durable_channel
         self._began_at = math.inf  # In whole seconds, as nsqd reports its own start.
         self._cleared: set[str] = set()  # These nodes had no backlog at risk at the start.
@@ -61,8 +61,8 @@ class Watch:
         for node in self._admin.stats(self._name).nodes if self._is_needed else ():
             if node.error and not self._accepts_connections(node):
                 continue  # It cannot be joined now, and it will be checked when it can.
-            if objection := self._objection(node, self._is_watched):
-                raise BacklogError(f"{objection}; {self._ways_out}")
+            if risk := self._find_risk(node, self._is_watched):
+                raise BacklogError(f"{risk}; {self._advice}")
             self._cleared.add(node.tcp_address)
         self._began_at = int(time.time())
 
@@ -72,25 +72,25 @@ class Watch:
             return
         nodes = {node.tcp_address: node for node in self._admin.stats(topic).nodes}
         node = nodes.get(address, NodeStatus(address, None, None))
-        if objection := self._objection(node, topic.__eq__):
+        if risk := self._find_risk(node, topic.__eq__):
             if not node.stats and not self._accepts_connections(node):
                 raise BacklogError(f"nsqd {address} cannot be reached")
-            self._warn_once(address, topic, objection)
-            raise BacklogError(objection)
+            self._warn_once(address, topic, risk)
+            raise BacklogError(risk)
 
-    def survey(self) -> tuple[list[str], Sequence[NSQError]]:
+    def find_safe_nodes(self) -> tuple[list[str], Sequence[NSQError]]:
         """Return the nodes that have the topic and are safe, and why any could not be checked."""
         stats, safe = self._admin.stats(self._name), []
         for node in stats.nodes:
-            if objection := self._objection(node, self._is_watched):
-                self._warn_once(node.tcp_address, "", objection)
+            if risk := self._find_risk(node, self._is_watched):
+                self._warn_once(node.tcp_address, "", risk)
             elif node.stats and any(self._is_watched(topic.name) for topic in node.stats.topics):
                 safe.append(node.tcp_address)
         # If there are nodes, a lookupd that is down puts nothing at risk.
         errors = [node.error for node in stats.nodes if node.error]
         return sorted(safe), errors if stats.nodes else stats.errors
 
-    def _objection(self, node: NodeStatus, is_watched: Callable[[str], bool]) -> str | None:
+    def _find_risk(self, node: NodeStatus, is_watched: Callable[[str], bool]) -> str | None:
         """Return why the node must not be joined, or None if it is safe."""
         place = f"nsqd {node.tcp_address}"
         if node.stats is None:
@@ -112,10 +112,10 @@ class Watch:
                 )
         return None
 
-    def _warn_once(self, address: str, topic: str, objection: str) -> None:
+    def _warn_once(self, address: str, topic: str, risk: str) -> None:
         if (address, topic) not in self._warned:
             self._warned.add((address, topic))
-            log.warning("not watching for now: %s; %s", objection, self._ways_out)
+            log.warning("not watching for now: %s; %s", risk, self._advice)
 
     def _accepts_connections(self, node: NodeStatus) -> bool:
         try:

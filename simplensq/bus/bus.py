@@ -1,4 +1,4 @@
-"""The bus as its user sees it."""
+"""The public class of the bus."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from simplensq.message import Message
 from simplensq.producer.arguments import Body
 from simplensq.wire import names
 
-_LISTENERS = "_listeners"  # One channel for all groups, so that a request is answered once.
+_LISTENERS = "_listeners"  # One channel for all groups, so that a request gets one reply.
 _FAILURE_OPTIONS = ("dead_letter", "max_attempts", "retry_delay", "backoff")
-_WAYS_OUT = (
+_WATCH_ADVICE = (
     "register the group with process() first, use a subject that ends in #ephemeral "
     "for broadcast only, or pass discard_waiting=True"
 )
@@ -65,7 +65,7 @@ class Bus:
         self._lock = threading.RLock()  # Keeps registrations in step with dispatching.
         self._registrations: dict[int, Registration] = {}
         self._log = RateLimitedLog()
-        self._answering = threading.local()  # The listener that this thread is running.
+        self._running = threading.local()  # The listener that this thread is running.
         self._sids = itertools.count(1)
         self._background: threads.Task | None = None
         self._closed = False
@@ -81,7 +81,7 @@ class Bus:
         self._client.publish(subject, self._serializer.encode(value))
 
     def process(self, subject: str, handler: Callable[[Any, str], object], **options: Any) -> int:
-        """Join a durable work queue: one member of the group gets each value.
+        """Read a durable work queue. One member of the group gets each value.
 
         If ``handler(value, subject)`` raises, the value is retried after a growing delay. If it
         raises :class:`Reject`, or if the body cannot be decoded, the value goes to ``dead_letter``.
@@ -134,7 +134,7 @@ class Bus:
         if not discard_waiting:
             from simplensq.admin.watch import Watch  # It is slow to import.
 
-            watch = Watch(self._client.admin, subject, _WAYS_OUT)
+            watch = Watch(self._client.admin, subject, _WATCH_ADVICE)
             watch.begin()
             before_join = watch.before_join
         sid = next(self._sids)
@@ -160,42 +160,45 @@ class Bus:
         return self.subscribe(subject, handler, limit=1, discard_waiting=discard_waiting)
 
     def listen(self, subject: str, handler: Callable[[Any], object]) -> int:
-        """Answer requests with ``handler(value)``. One listener gets each request."""
+        """Reply to each request with the result of ``handler(value)``.
+
+        One listener gets each request.
+        """
         checks.function("handler", handler)
         topics = names.Topics([subject])
 
         def listener(value: Any) -> object:
-            self._answering.listener = topics, handler
+            self._running.listener = topics, handler
             try:
                 return handler(value)
             finally:
-                self._answering.listener = None
+                self._running.listener = None
 
         handle = partial(self._responder.respond, listener)
         return self._register(next(self._sids), subject, _LISTENERS, handle)
 
     def request(self, subject: str, value: object = None, *, timeout: float | None = None) -> Any:
-        """Return a listener's answer, or raise :class:`RemoteError` or :class:`RequestTimeout`.
+        """Return a listener's reply, or raise :class:`RemoteError` or :class:`RequestTimeout`.
 
         It works from any thread, with or without dispatching. While a handler waits here, the
-        bus's listeners go on answering, on threads of their own.
+        bus's listeners go on running, on threads of their own.
         """
         subject = names.check("subject", subject)
         timeout = self._request_timeout if timeout is None else checks.timeout("timeout", timeout)
         if self._requester.closed:
             raise NSQError("the bus is closed")
-        topics, listener = getattr(self._answering, "listener", None) or (None, None)
+        topics, listener = getattr(self._running, "listener", None) or (None, None)
         serializer = self._serializer
         if topics and listener and (subject in topics.names or topics.matches(subject)):
             # A listener that asks itself would wait behind its own request.
             request = envelope.Request("", "", math.inf, envelope.Encoded(serializer.encode(value)))
-            reply = envelope.load_reply(self._responder.answer(listener, request))
+            reply = envelope.load_reply(self._responder.run_listener(listener, request))
         else:
             reply = self._requester.request(subject, serializer.pack(value), timeout)
         return serializer.result(reply)
 
     def unsubscribe(self, sid: int) -> None:
-        """Call that handler no more. One that has ended already is ignored."""
+        """Stop calling that handler. A ``sid`` that has already ended is ignored."""
         with self._lock:
             registration = self._registrations.pop(checks.integer("sid", sid), None)
         if registration:
@@ -213,7 +216,7 @@ class Bus:
         self._background = threads.spawn("bus", self._dispatch_in_background)
 
     def stop(self) -> None:
-        """End dispatching after the current handler. Safe in a signal handler.
+        """End dispatching after the current handler. A signal handler may call this.
 
         If it comes before :meth:`run`, as a signal may, that returns at once.
         """
@@ -269,7 +272,7 @@ class Bus:
             with self._lock:
                 for registration in self._registrations.values():
                     registration.pause()
-                self._dispatcher.shut()
+                self._dispatcher.close()
             if self._closed:  # Perhaps by a handler, which could not wait for itself.
                 self._release()
 

@@ -47,7 +47,7 @@ class Dispatcher:
             raise RuntimeError("the bus is already dispatching")
         self.is_open = True
 
-    def shut(self) -> None:
+    def close(self) -> None:
         self.is_open = self.stopping = False
 
     def is_in_handler(self) -> bool:
@@ -81,7 +81,7 @@ class Dispatcher:
             raise error
 
     def wait_in_handler(self, until: Callable[[], bool], deadline: float) -> None:
-        """Wait for a reply, and meanwhile let listeners answer: its sender may be asking us.
+        """Wait for a reply, and let listeners run meanwhile, as the other side may send a request.
 
         They run on threads of their own. On this one, the waiting handler could not go on until
         their own waits were over, and they would deadlock on any lock that it holds.
@@ -93,7 +93,9 @@ class Dispatcher:
                     self._postponed.append(registration)
                 elif registration:
                     self._listeners = [task for task in self._listeners if task.is_alive()]
-                    self._listeners.append(threads.spawn("listener", self._answer, registration))
+                    self._listeners.append(
+                        threads.spawn("listener", self._run_listener, registration)
+                    )
 
     def _take_turn(self, registration: Registration) -> None:
         if registration.handle_next():
@@ -101,7 +103,7 @@ class Dispatcher:
         elif registration.has_ended and not registration.is_cancelled:
             self.stop()  # The client has been closed, so nothing more can come.
 
-    def _answer(self, registration: Registration) -> None:
+    def _run_listener(self, registration: Registration) -> None:
         try:
             self._take_turn(registration)
         except BaseException as error:  # An exit, for example. It is raised by ``run``.

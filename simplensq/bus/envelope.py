@@ -124,7 +124,7 @@ def load_request(body: bytes) -> Request:
     return Request(fields["id"], reply_to, expires, _value(fields))
 
 
-def dump_answer(request_id: str, value: object) -> bytes:
+def dump_reply(request_id: str, value: object) -> bytes:
     return _dump_with_value({"id": request_id}, value)
 
 

@@ -46,7 +46,7 @@ class Registration:
         self._subscription.pause()
 
     def cancel(self) -> None:
-        """Start the handler no more, and disconnect once it has returned."""
+        """Stop calling the handler, and disconnect once it has returned."""
         self.is_cancelled = True
         self._subscription.stop()
         if self.timer:

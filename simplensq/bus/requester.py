@@ -1,4 +1,4 @@
-"""The asking side of request and reply."""
+"""Publishing a request, and waiting for its reply."""
 
 from __future__ import annotations
 
@@ -129,16 +129,16 @@ class Requester:
                     except envelope.Malformed as error:
                         self._log.warning("the reply %s is ignored, as %s", message.id, error)
                     else:
-                        self._settle(reply.id, reply)
+                        self._complete(reply.id, reply)
             except NSQError as error:
                 reason = error
         replies, self._replies = self._replies, None
         if isinstance(replies, Subscription):
             replies.close()
         for request_id in list(self._waits):
-            self._settle(request_id, reason)
+            self._complete(request_id, reason)
 
-    def _settle(self, request_id: str, outcome: envelope.Reply | NSQError) -> None:
+    def _complete(self, request_id: str, outcome: envelope.Reply | NSQError) -> None:
         if wait := self._waits.pop(request_id, None):
             wait.outcome = outcome
             wait.wake()

@@ -1,4 +1,4 @@
-"""The answering side of request and reply."""
+"""Running a listener for each request, and publishing its reply."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from simplensq.wire import names
 
 Listener = Callable[[Any], object]
 
-_SWEEP_INTERVAL = 1.0
+_CLEANUP_INTERVAL = 1.0
 
 
 class Responder:
     """Replies through the node that the request came from, which both sides must know.
 
     A reply to a requester that has gone creates its topic again, with no channel, and nsqd
-    keeps such a topic for ever. So each reply topic is swept once its last request has expired:
-    joining it and leaving deletes it, unless the requester is still there.
+    keeps such a topic for ever. So once the last request for a reply topic has expired, the
+    responder subscribes to it and disconnects. That deletes it, unless the requester is there.
     """
 
     def __init__(self, client: Client, serializer: envelope.Serializer) -> None:
@@ -38,7 +38,7 @@ class Responder:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()  # Guards the two fields below.
-        self._unswept: dict[tuple[str, str], float] = {}  # When to sweep each node and topic.
+        self._reply_topics: dict[tuple[str, str], float] = {}  # When to delete each.
         self._timer: threads.Timer | None = None
 
     def respond(self, listener: Listener, message: Message) -> None:
@@ -48,18 +48,18 @@ class Responder:
                 "the request %s is not run: it expired, or a clock is wrong", message.id
             )
             return
-        body = self.answer(listener, request)
+        body = self.run_listener(listener, request)
         if time.time() < request.expires:
             self._reply(message.nsqd, request, body)
-            self._sweep_later(message.nsqd, request)
+            self._delete_later(message.nsqd, request)
 
-    def answer(self, listener: Listener, request: envelope.Request) -> bytes:
+    def run_listener(self, listener: Listener, request: envelope.Request) -> bytes:
         """Run the listener, and return the body of the reply."""
         try:
             checks.has_run(
                 "the listener", value := listener(self._serializer.unpack(request.value))
             )
-            return envelope.dump_answer(request.id, self._serializer.pack(value))
+            return envelope.dump_reply(request.id, self._serializer.pack(value))
         except checks.NotRun:
             raise
         except Exception as error:
@@ -69,11 +69,11 @@ class Responder:
     def close(self) -> None:
         with self._lock:
             timer, self._timer = self._timer, None
-            due, self._unswept = list(self._unswept), {}
+            due, self._reply_topics = list(self._reply_topics), {}
         if timer:
             timer.cancel()
             timer.join()
-        self._sweep(due)
+        self._delete(due)
         for client in self._nodes.values():
             client.close()
 
@@ -87,34 +87,34 @@ class Responder:
             except PublishError as error:
                 if not isinstance(error.__cause__, ServerError):
                     raise
-                # The answer is too large, say. The requester should hear that, not silence.
+                # The reply may be too large. The requester should get an error, and not a timeout.
                 client.publish(request.reply_to, envelope.dump_failure(request.id, error.__cause__))
         except PublishError as error:
             self._log.error("a reply could not be sent: %s", error)
 
-    def _sweep_later(self, nsqd: str, request: envelope.Request) -> None:
+    def _delete_later(self, nsqd: str, request: envelope.Request) -> None:
         key = (nsqd, request.reply_to)
         with self._lock:
-            self._unswept[key] = max(self._unswept.get(key, 0), request.expires)
-            self._timer = self._timer or threads.Timer(_SWEEP_INTERVAL, self._sweep_due)
+            self._reply_topics[key] = max(self._reply_topics.get(key, 0), request.expires)
+            self._timer = self._timer or threads.Timer(_CLEANUP_INTERVAL, self._delete_due)
 
-    def _sweep_due(self) -> None:
+    def _delete_due(self) -> None:
         with self._lock:
-            due = [key for key, when in self._unswept.items() if when <= time.time()]
+            due = [key for key, when in self._reply_topics.items() if when <= time.time()]
             for key in due:
-                del self._unswept[key]
-        self._sweep(due)
+                del self._reply_topics[key]
+        self._delete(due)
         with self._lock:
             self._timer = None
-            if self._unswept:
-                self._timer = threads.Timer(_SWEEP_INTERVAL, self._sweep_due)
+            if self._reply_topics:
+                self._timer = threads.Timer(_CLEANUP_INTERVAL, self._delete_due)
 
-    def _sweep(self, topics: list[tuple[str, str]]) -> None:
+    def _delete(self, topics: list[tuple[str, str]]) -> None:
         failed = set()
         for nsqd, topic in topics:
             try:
                 if nsqd not in failed:
-                    self._nodes[nsqd].subscribe(topic, f"sweep{names.EPHEMERAL}").close()
+                    self._nodes[nsqd].subscribe(topic, f"cleanup{names.EPHEMERAL}").close()
             except NSQError as error:
                 failed.add(nsqd)
-                self._log.warning("reply topics could not be swept: %s", error)
+                self._log.warning("reply topics could not be deleted: %s", error)

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Failure, NSQError, ValueError, signals.Interrupted) as error:
         failure = explain(error)
         for line in failure.lines:
-            terminal.say(line)
+            terminal.report(line)
         return failure.code
     return 0
 
@@ -51,8 +51,10 @@ def _run(argv: list[str]) -> None:
     elif name == "--version":
         print(f"simplensq {__version__}")
     elif name in _COMMANDS:
-        command = importlib.import_module(f"{__name__}.commands.{name}")
+        module = "manage" if name in ("topic", "channel") else name
+        command = importlib.import_module(f"{__name__}.commands.{module}")
         parser = Parser(f"simplensq {name}", command.__doc__, command.EXAMPLES)
+        parser.set_defaults(command=name)
         command.configure(parser)
         command.run(parser.parse(argv[1:]))
     else:

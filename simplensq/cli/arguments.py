@@ -1,4 +1,4 @@
-"""An argument parser whose complaints are one line, and the types of its values."""
+"""An argument parser whose errors are one line, and the types of its values."""
 
 from __future__ import annotations
 

@@ -35,10 +35,12 @@ def _count(stats: ClusterStats, topic: str, channel: str) -> int:
             raise Failure(
                 Exit.REFUSED, f"topic {topic!r} has no channel {channel!r}, only {others}"
             )
-        terminal.say(f"the messages of {topic!r} now go to its first channel, {channel!r}")
+        terminal.report(f"the messages of {topic!r} now go to its first channel, {channel!r}")
         return total.depth
     if total.paused or found.paused:
-        terminal.say("the topic or the channel is paused, so some messages may stay out of reach")
+        terminal.report(
+            "the topic or the channel is paused, so some messages may stay out of reach"
+        )
     if found.deferred:
-        terminal.say(f"{found.deferred} deferred message(s) are out of reach until they are due")
+        terminal.report(f"{found.deferred} deferred message(s) are out of reach until they are due")
     return total.depth + found.depth + found.in_flight + found.deferred

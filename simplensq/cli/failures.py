@@ -67,9 +67,9 @@ class Failure(Exception):
         self.code = code
         self.lines = lines
 
-    def adding(self, remark: str) -> Failure:
-        """Return the same failure with a remark on how far the work got."""
-        return Failure(self.code, *(f"{line} ({remark})" for line in self.lines))
+    def adding(self, note: str) -> Failure:
+        """Return the same failure with a note on how far the work got."""
+        return Failure(self.code, *(f"{line} ({note})" for line in self.lines))
 
 
 def explain(error: BaseException) -> Failure:
@@ -85,7 +85,7 @@ def explain(error: BaseException) -> Failure:
 
 
 def combine(errors: Sequence[NSQError]) -> Failure:
-    """Join the errors of several servers. A refusal outranks an outage, as it will recur."""
+    """Join the errors of several servers. A refusal decides the code, as it will recur."""
     failures = list(map(explain, errors))
     lines = [line for failure in failures for line in failure.lines]
     return Failure(max(failure.code for failure in failures), *lines)

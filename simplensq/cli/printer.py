@@ -1,7 +1,7 @@
 """Copying a channel to standard output, and finishing only what has been wholly written.
 
-Batches are sized to what the output takes in about a tenth of a second. If it blocks all the
-same, the messages not yet begun go back to nsqd, where other consumers can have them.
+A batch holds what the output takes in about a tenth of a second. If the output blocks anyway, the
+messages that have not been started are requeued, so that other consumers can have them.
 """
 
 from __future__ import annotations
@@ -13,45 +13,45 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from simplensq import Batch, Client, Subscription
-from simplensq.cli import formats, signals
+from simplensq.cli import signals
 from simplensq.cli.arguments import count, seconds
-from simplensq.cli.sink import Sink
+from simplensq.cli.output import Output, add_format_option, choose_format
 from simplensq.cli.terminal import Progress
 from simplensq.clock import monotonic
 
-WAYS_OUT = "create a durable channel first, or give --force"
+WATCH_ADVICE = "create a durable channel first, or give --force"
 """What to do when watching a topic is refused."""
 
 _BATCH_COUNT = 1000
 _BATCH_BYTES = 1 << 22
 _BATCH_TIME = 0.1
-_PATIENCE = 1.0  # Seconds after which the output counts as blocked.
+_BLOCKED_AFTER = 1.0  # Seconds after which the output counts as blocked.
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_printer_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--count", type=count, metavar="N", help="end after this many messages")
     add("--idle-timeout", type=seconds, metavar="SECONDS", help="end after this long without one")
-    formats.configure(parser)
+    add_format_option(parser)
     add("--force", action="store_true", help="let an ephemeral channel destroy waiting messages")
 
 
 class Printer:
-    """``join`` a channel, then ``copy`` it. ``written`` counts over every join."""
+    """Call ``subscribe``, and then ``copy``. ``written`` counts over all subscriptions."""
 
     def __init__(self, args: argparse.Namespace, channel: str) -> None:
         self._args = args
         self._channel = channel
-        self._sink = Sink()
-        self._format = formats.choose(args.json, self._sink)
+        self._output = Output()
+        self._format = choose_format(args.json, self._output)
         self._progress = Progress(sys.stdout, " messages", args.count)
         self._subscription: Subscription | None = None
         self.written = 0
 
-    def join(
+    def subscribe(
         self, client: Client, before_join: Callable[[str, str], None] | None = None
     ) -> Subscription:
-        """Subscribe, and only then leave the last subscription: an ephemeral channel lives on."""
+        """Subscribe before closing the last subscription, so that an ephemeral channel is kept."""
         args, earlier = self._args, self._subscription
         self._limit = None if args.count is None else args.count - self.written
         self._subscription = client.subscribe(
@@ -66,9 +66,9 @@ class Printer:
         return self._subscription
 
     def copy(self, subscription: Subscription) -> bool:
-        """Print until the subscription ends. Return False if it takes another to reach the count.
+        """Print until the subscription ends. Return False if another is needed to reach the count.
 
-        That is so when messages went back to nsqd, as those use up a subscription's limit too.
+        That happens when messages were requeued, because they count towards the limit too.
         """
         with signals.postponed(subscription.stop) as self._postponement:
             size: int | None = 1
@@ -80,13 +80,13 @@ class Printer:
     def is_done(self) -> bool:
         return bool(self.written == self._args.count)
 
-    def leave(self) -> None:
-        """Deliver the answers, and give back whatever has not been written."""
+    def unsubscribe(self) -> None:
+        """Send the finishes, and requeue the messages that have not been written."""
         if self._subscription:
             self._subscription.close()
 
     def close(self) -> None:
-        self.leave()
+        self.unsubscribe()
         self._progress.close()
 
     def _copy_batches(self, subscription: Subscription, size: int) -> int | None:
@@ -96,30 +96,30 @@ class Printer:
             lines = list(map(self._format, batch))
             data = b"\n".join([*lines, b""])
             self._write(batch, lines, data)
-            self._progress.reach(self.written)
+            self._progress.update(self.written)
             load = max((monotonic() - began) / _BATCH_TIME, len(data) / _BATCH_BYTES)
             if (better := max(1, min(int(taken / load), 2 * size, _BATCH_COUNT))) != size:
                 return better
         return None
 
     def _write(self, batch: Batch, lines: list[bytes], data: bytes) -> None:
-        sink = self._sink
-        sink.load(data)
+        output = self._output
+        output.load(data)
         try:
-            if sink.write(_PATIENCE):
+            if output.write(_BLOCKED_AFTER):
                 return self._finish(batch)
         except BaseException:
-            whole, part = _reach(lines, sink.written)
+            whole, part = _count_whole_lines(lines, output.written)
             self._finish(Batch(batch[:whole]))
-            sink.retract(part)
+            output.remove_tail(part)
             raise
-        whole, part = _reach(lines, sink.written)
+        whole, part = _count_whole_lines(lines, output.written)
         self._finish(Batch(batch[:whole]))
         Batch(batch[whole + 1 :]).requeue(delay=0, backoff=False)
-        # Waiting here, with the one message that may be half written, fetches no more.
-        sink.load(lines[whole][part:] + b"\n")
+        # This message may be half written. No more are fetched while it waits.
+        output.load(lines[whole][part:] + b"\n")
         while not self._postponement.pending:
-            if sink.write(_BATCH_TIME):
+            if output.write(_BATCH_TIME):
                 return self._finish(Batch([batch[whole]]))
         return None
 
@@ -128,7 +128,7 @@ class Printer:
         self.written += len(batch)
 
 
-def _reach(lines: list[bytes], written: int) -> tuple[int, int]:
+def _count_whole_lines(lines: list[bytes], written: int) -> tuple[int, int]:
     """Return how many lines ``written`` bytes cover with their newlines, and the bytes left."""
     starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
     whole = bisect_right(starts, written) - 1

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP: an exception, put off while work is being counted."""
+"""Ctrl-C, SIGTERM and SIGHUP raise an exception, which can be postponed to the end of a step."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def install() -> None:
 
 @contextmanager
 def postponed(on_signal: Callable[[], object] = lambda: None) -> Iterator[Postponement]:
-    """Answer the first signal by calling ``on_signal``, and raise it when the block is over."""
+    """Call ``on_signal`` at the first signal, and raise ``Interrupted`` when the block ends."""
     postponement = Postponement(on_signal)
     _postponements.append(postponement)
     try:

@@ -1,4 +1,4 @@
-"""Talking to a person: remarks, questions and progress, all on standard error."""
+"""Warnings, questions and progress bars. They all go to standard error."""
 
 from __future__ import annotations
 
@@ -26,23 +26,23 @@ def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 
 
-def say(line: str) -> None:
+def report(line: str) -> None:
     if sys.stderr is not None:
-        with suppress(OSError):  # There is nowhere left to complain.
+        with suppress(OSError):  # There is no other place to report this.
             sys.stderr.write(f"simplensq: {escape(line)}\n")
 
 
 def show_log(level: str) -> None:
-    """Say what the library logs at this level and above. A second call does nothing."""
+    """Print what the library logs at this level and above. A second call does nothing."""
     import logging
 
-    class Remarks(logging.Handler):
+    class StderrHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            say(record.getMessage())
+            report(record.getMessage())
 
     log = logging.getLogger("simplensq")
     if not log.handlers:
-        log.addHandler(Remarks())
+        log.addHandler(StderrHandler())
         log.setLevel(level)
 
 
@@ -56,7 +56,7 @@ def confirm(question: str) -> bool:
 
 
 class Progress:
-    """A bar that appears once the work has proved long, and is wiped at its end.
+    """A progress bar that appears if the work takes long, and is removed at the end.
 
     There is none if ``data``, the stream being worked on, needs the terminal for itself.
     """
@@ -68,7 +68,7 @@ class Progress:
         self._total = total
         self._bar: tqdm[NoReturn] | None = None
 
-    def reach(self, done: int) -> None:
+    def update(self, done: int) -> None:
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif self._wanted and monotonic() >= self._due:

@@ -180,8 +180,8 @@ class Batcher:
         call = self._call(batch.topic)
         if not connection.closed:
             try:
-                patience = self._pool.patience(connection, self._timeout)
-                connection.confirm(max(sent_at, connection.heard_at) + patience)
+                timeout = self._pool.reply_timeout(connection, self._timeout)
+                connection.confirm(max(sent_at, connection.heard_at) + timeout)
                 return self._succeed(batch)
             except FAILURES as error:
                 try:

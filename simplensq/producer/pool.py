@@ -68,7 +68,7 @@ class Pool:
         """How many nodes share the load."""
         return 1 if self._settings.strategy == "failover" else len(self._nodes.healthy) or 1
 
-    def patience(self, connection: Connection, timeout: float) -> float:
+    def reply_timeout(self, connection: Connection, timeout: float) -> float:
         """Return how long to wait for a reply, if that is to leave time for another connection."""
         return timeout / 2 if connection.is_reused or len(self._nodes.all) > 1 else timeout
 

@@ -1,9 +1,8 @@
 """Temporary NSQ clusters, and other tools for the tests of programs that use NSQ."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from simplensq import lazy
 
 if TYPE_CHECKING:
     from simplensq.testing.auth import AuthRequest, AuthServer, Grant
@@ -13,6 +12,23 @@ if TYPE_CHECKING:
     from simplensq.testing.messages import make_message
     from simplensq.testing.node import Node
     from simplensq.testing.spy import Spy
+else:
+    # pytest imports this package in every run, for the plugin, so each name loads on first use.
+    lazy.export(
+        __name__,
+        {
+            "AuthRequest": "auth",
+            "AuthServer": "auth",
+            "BackendUnavailable": "errors",
+            "Cluster": "cluster",
+            "ClusterError": "errors",
+            "Grant": "auth",
+            "Node": "node",
+            "Spy": "spy",
+            "available_backends": "backends",
+            "make_message": "messages",
+        },
+    )
 
 __all__ = [
     "AuthRequest",
@@ -26,23 +42,3 @@ __all__ = [
     "available_backends",
     "make_message",
 ]
-
-# pytest imports this package in every run, for the plugin, so each name loads on first use.
-_HOMES = {
-    "AuthRequest": "auth",
-    "AuthServer": "auth",
-    "BackendUnavailable": "errors",
-    "Cluster": "cluster",
-    "ClusterError": "errors",
-    "Grant": "auth",
-    "Node": "node",
-    "Spy": "spy",
-    "available_backends": "backends",
-    "make_message": "messages",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

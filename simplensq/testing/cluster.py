@@ -68,7 +68,7 @@ class Cluster:
         lookupd_flags: Iterable[str] = (),
         compose_file: _Path | Iterable[_Path] = (),
     ) -> None:
-        checks.instance("tls", tls, bool, "True or False")
+        checks.flag("tls", tls)
         checks.instance("compose_file", compose_file, (os.PathLike, Iterable), "a path or a list")
         files = [compose_file] if isinstance(compose_file, str | os.PathLike) else compose_file
         grants = None if auth is None else read_grants(auth)
@@ -163,7 +163,7 @@ class Cluster:
 
         for _ in waiting.attempts(checks.seconds("timeout", timeout)):
             # Look twice, because nsqd counts a message nowhere while it moves between two queues.
-            if is_drained() and (spy is None or spy._give_back()) and is_drained():
+            if is_drained() and (spy is None or spy._republish()) and is_drained():
                 return
         raise AssertionError(
             f"channel {channel!r} of topic {topic!r} was not drained in {timeout:g} s\n"

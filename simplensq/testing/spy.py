@@ -90,7 +90,7 @@ class Spy:
                 return
             self._closed.set()
             self._read(running(self._nsqds))
-            self._give_back()
+            self._republish()
             for lookupd in running(self._lookupds):
                 ignore_not_found(lookupd.admin.delete_channel, self.topic, self._channel)
             for nsqd in running(self._nsqds):
@@ -103,18 +103,18 @@ class Spy:
         while self._taken and not self._closed.wait(_POLL_INTERVAL):
             # The test may be stopping an nsqd. The next attempt will come soon.
             with suppress(NSQError):
-                self._give_back()
+                self._republish()
 
-    def _give_back(self) -> bool:
+    def _republish(self) -> bool:
         """Publish again what another channel has missed. Return whether nothing is left to do."""
         is_done = True
         for nsqd in running(list(self._taken)):
             if self._other_channels(self._stats(nsqd)):
                 with self._lock:
-                    is_done &= nsqd not in self._taken or self._give_back_on(nsqd)
+                    is_done &= nsqd not in self._taken or self._republish_on(nsqd)
         return is_done
 
-    def _give_back_on(self, nsqd: NsqdNode) -> bool:
+    def _republish_on(self, nsqd: NsqdNode) -> bool:
         topic = self._stats(nsqd)
         with ExitStack() as stack:
             if topic and not topic.paused:  # The counts of the channels must not change now.

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from simplensq.cli.failures import Failure
-from simplensq.cli.lines import read_lines
+from simplensq.cli.input import read_lines
 
 LINES = ["café", "  padded\t", " ", "a\fb\u2028c\x85d\re", "\ufeffkept"]
 

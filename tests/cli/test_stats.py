@@ -2,7 +2,7 @@ import json
 
 from simplensq.admin import ChannelStats, ClusterStats, NodeStatus, Stats, TopicStats
 from simplensq.admin.records import add_up
-from simplensq.cli.report import Report
+from simplensq.cli.commands.stats import Report
 from tests.cli.program import both, lookupd, read_until
 from tests.support import direct, eventually, numbered, totals
 from tests.support.stubs import FakeLookupd

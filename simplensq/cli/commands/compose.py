@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from simplensq.cli.sink import Sink
+from simplensq.cli.output import Output
 from simplensq.testing.specs import packaged_compose_file
 
 EXAMPLES = """
@@ -17,4 +17,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    Sink().print(packaged_compose_file().read_text(encoding="utf-8").removesuffix("\n"))
+    Output().print(packaged_compose_file().read_text(encoding="utf-8").removesuffix("\n"))

@@ -13,7 +13,7 @@ from simplensq import Batch, Client, NSQError, PublishError
 from simplensq.cli import backlog, servers, signals, terminal
 from simplensq.cli.arguments import count, seconds, word
 from simplensq.cli.failures import Exit, Failure, explain
-from simplensq.cli.sink import Sink
+from simplensq.cli.output import Output
 from simplensq.dead_letters import unwrap
 
 EXAMPLES = """
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    source, sink = servers.Servers(args), Sink()
+    source, output = servers.Servers(args), Output()
     destination = source.destination(args)
     backlog.check_durable("topic", args.to)
     if args.to == args.topic and args.count is None:
@@ -64,9 +64,9 @@ def run(args: argparse.Namespace) -> None:
                 raise _explain(error, destination is source).adding(
                     f"{mover.moved} moved"
                 ) from None
-    sink.print(f"moved: {mover.moved}")
+    output.print(f"moved: {mover.moved}")
     if args.unwrap and mover.unchanged:
-        terminal.say(f"{mover.unchanged} message(s) were not records, and were moved unchanged")
+        terminal.report(f"{mover.unchanged} message(s) were not records, and were moved unchanged")
 
 
 class _Mover:
@@ -86,9 +86,9 @@ class _Mover:
         try:
             self._writer.publish_many(self._topic, bodies)
         except PublishError as error:
-            doubtful = {body for _, body in error.unconfirmed}
+            unconfirmed = {body for _, body in error.unconfirmed}
             pairs = zip(batch, bodies, strict=True)
-            self._finish(Batch(message for message, body in pairs if body not in doubtful))
+            self._finish(Batch(message for message, body in pairs if body not in unconfirmed))
             raise  # Closing the subscription requeues the others.
         self._finish(batch)
 
@@ -98,7 +98,7 @@ class _Mover:
     def _finish(self, batch: Batch) -> None:
         batch.finish()
         self.moved += len(batch)
-        self._progress.reach(self.moved)
+        self._progress.update(self.moved)
 
 
 def _explain(error: BaseException, is_same_cluster: bool) -> Failure:
@@ -110,13 +110,13 @@ def _explain(error: BaseException, is_same_cluster: bool) -> Failure:
 
 def _refuse_endless_move(source: servers.Servers, destination: servers.Servers, topic: str) -> None:
     """Go on only if the two clusters are shown to have no node in common."""
-    way_out = "give -n to move a fixed number of messages"
+    advice = "give -n to move a fixed number of messages"
     sources, destinations = (each.admin().stats(topic) for each in (source, destination))
     identities = {node.identity for node in sources.nodes if node.identity}
     if destination is source or any(node.identity in identities for node in destinations.nodes):
-        raise Failure(Exit.USAGE, f"this would feed {topic!r} into itself without end; {way_out}")
+        raise Failure(Exit.USAGE, f"this would feed {topic!r} into itself without end; {advice}")
     if errors := sources.errors or destinations.errors:
         failure = explain(errors[0])
         (reason,) = (failure if sources.errors else servers.about_destination(failure)).lines
         risk = f"if the clusters share a node, this feeds {topic!r} into itself without end"
-        raise Failure(Exit.DECLINED, f"{risk}, and that cannot be checked: {reason}; or {way_out}")
+        raise Failure(Exit.DECLINED, f"{risk}, and that cannot be checked: {reason}; or {advice}")

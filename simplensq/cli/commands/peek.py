@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 
 from simplensq import Batch
-from simplensq.cli import backlog, formats, servers
+from simplensq.cli import backlog, servers
 from simplensq.cli.arguments import count, word
 from simplensq.cli.failures import combine
-from simplensq.cli.sink import Sink
+from simplensq.cli.output import Output, add_format_option, choose_format
 
 EXAMPLES = """
   simplensq peek orders billing
@@ -27,12 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("topic", type=word, metavar="TOPIC")
     add("channel", type=word, metavar="CHANNEL")
     add("-n", "--count", type=count, default=10, metavar="N", help="at most (default: 10)")
-    formats.configure(parser)
+    add_format_option(parser)
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    given, sink, batch = servers.Servers(args), Sink(), Batch()
+    given, output, batch = servers.Servers(args), Output(), Batch()
     with given.client() as nsq:
         backlog.count(given, args.topic, args.channel)
         most = max(args.count, 1)
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         batch = next(messages.batches(most, wait=_WAIT), batch)
         errors = [node.error for node in messages.stats.nodes if node.error]
     # Closing has requeued the messages, so a slow reader of the output holds none of them.
-    for line in map(formats.choose(args.json, sink), batch):
-        sink.write_all(line + b"\n")
+    for line in map(choose_format(args.json, output), batch):
+        output.write_all(line + b"\n")
     if errors and len(batch) < args.count:
         raise combine(errors)

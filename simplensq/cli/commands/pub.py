@@ -13,8 +13,7 @@ from simplensq import PublishError
 from simplensq.cli import servers, signals
 from simplensq.cli.arguments import count, seconds, word
 from simplensq.cli.failures import Exit, Failure, explain
-from simplensq.cli.lines import Lines, read_lines, too_long
-from simplensq.cli.source import Source
+from simplensq.cli.input import Input, Lines, read_lines, too_long
 from simplensq.cli.terminal import Progress
 from simplensq.settings import SPOOL_LIMIT
 
@@ -66,11 +65,11 @@ def run(args: argparse.Namespace) -> None:
                 with signals.postponed():
                     confirmed += nsq.publish_many(args.topic, bodies, delay=args.delay)
         except PublishError as error:
-            tally = f"{confirmed + error.confirmed} confirmed"
+            progress = f"{confirmed + error.confirmed} confirmed"
             if not args.whole:
                 unit = "body" if args.bodies else "line"
-                tally += f"; the first in doubt is {unit} {_first_unconfirmed(chunk, error)}"
-            raise explain(error.__cause__ or error).adding(tally) from None
+                progress += f"; the first in doubt is {unit} {_first_unconfirmed(chunk, error)}"
+            raise explain(error.__cause__ or error).adding(progress) from None
         except (Failure, signals.Interrupted) as error:
             raise explain(error).adding(f"{confirmed} confirmed") from None
 
@@ -90,17 +89,17 @@ def _read(args: argparse.Namespace) -> Generator[Lines, None, None]:
     if args.bodies:
         yield Lines(1, list(map(os.fsencode, args.bodies)))
         return
-    with closing(Source(args.file[0] if args.file else "-")) as source:
+    with closing(Input(args.file[0] if args.file else "-")) as source:
         if args.whole:
             yield Lines(1, [_whole(source, args.max_size)])
             return
         with closing(Progress(None if args.file else sys.stdin, "B", source.size)) as progress:
             for lines in read_lines(source, args.encoding or "utf-8", args.max_size):
                 yield lines
-                progress.reach(source.position)
+                progress.update(source.position)
 
 
-def _whole(source: Source, limit: int) -> bytes:
+def _whole(source: Input, limit: int) -> bytes:
     body = bytearray()
     for chunk in source:
         body += chunk
@@ -112,9 +111,9 @@ def _whole(source: Source, limit: int) -> bytes:
 
 
 def _first_unconfirmed(chunk: Lines, error: PublishError) -> int:
-    doubtful = {body for _, body in error.unconfirmed}
+    unconfirmed = {body for _, body in error.unconfirmed}
     numbered = enumerate(chunk.bodies, chunk.first)
-    return next((number for number, body in numbered if body in doubtful), chunk.first)
+    return next((number for number, body in numbered if body in unconfirmed), chunk.first)
 
 
 def _encoding(name: str) -> str:

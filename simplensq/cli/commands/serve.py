@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 
 from simplensq.cli.arguments import count
 from simplensq.cli.failures import Exit, Failure
+from simplensq.cli.output import Output
 from simplensq.cli.signals import Interrupted
-from simplensq.cli.sink import Sink
 from simplensq.testing.embedded import Nsqd, Nsqlookupd
 
 EXAMPLES = """
@@ -32,14 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sink = Sink()
+    output = Output()
     with suppress(Interrupted), ExitStack() as running:
         lookupd = Nsqlookupd(_listen(args.lookupd_tcp_port, args.lookupd_http_port))
         _start(lookupd, running)
         registry = f"--lookupd-tcp-address={lookupd.tcp_address}"
         nsqd = Nsqd([*_listen(args.tcp_port, args.http_port), registry])
         _start(nsqd, running)
-        sink.print(
+        output.print(
             f"nsqd        TCP {nsqd.tcp_address}  HTTP {nsqd.http_address}\n"
             f"nsqlookupd  TCP {lookupd.tcp_address}  HTTP {lookupd.http_address}\n"
             "Nothing is kept on disk: every message is lost when this stops. Ctrl-C stops it."

@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> None:
         try:
             sent = nsq.spool.flush(retry_refused=args.retry_refused)
         except PublishError as error:
-            tally = f"{error.confirmed} sent, {len(nsq.spool)} waiting"
-            raise explain(error.__cause__ or error).adding(tally) from None
+            progress = f"{error.confirmed} sent, {len(nsq.spool)} waiting"
+            raise explain(error.__cause__ or error).adding(progress) from None
     _show({"sent": sent}, args.json)
     refused = file.status().refused
     if refused > (0 if args.retry_refused else status.refused):

@@ -6,9 +6,10 @@ import argparse
 from contextlib import closing, suppress
 
 from simplensq import NSQError
-from simplensq.cli import printer, servers, terminal
+from simplensq.cli import servers
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, explain
+from simplensq.cli.printer import WATCH_ADVICE, Printer, add_printer_options
 from simplensq.cli.signals import Interrupted
 from simplensq.logs import log
 from simplensq.wire.names import EPHEMERAL
@@ -24,31 +25,30 @@ _CHECK_TIMEOUT = 0.5
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", type=word, metavar="TOPIC")
     parser.add_argument("channel", type=word, metavar="CHANNEL")
-    printer.configure(parser)
+    add_printer_options(parser)
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    output, given = printer.Printer(args, args.channel), servers.Servers(args)
-    terminal.show_log("WARNING")
-    with suppress(Interrupted), given.client() as nsq, closing(output):
+    printer, given = Printer(args, args.channel), servers.Servers(args)
+    with suppress(Interrupted), given.client() as nsq, closing(printer):
         before_join = None
         if args.channel.endswith(EPHEMERAL) and not args.force:
             from simplensq.admin.watch import Watch
 
-            watch = Watch(given.admin(), args.topic, printer.WAYS_OUT)
+            watch = Watch(given.admin(), args.topic, WATCH_ADVICE)
             watch.begin()
             before_join = watch.before_join
         try:
-            while not output.copy(output.join(nsq, before_join)):
+            while not printer.copy(printer.subscribe(nsq, before_join)):
                 pass
         except (Failure, NSQError) as error:
             failure = explain(error)
-            if failure.code == Exit.PIPE_CLOSED:  # Other commands lose nothing by it, and are mute.
+            if failure.code == Exit.PIPE_CLOSED:  # Other commands lose nothing, so they are silent.
                 failure = Failure(failure.code, "the reader closed the pipe")
-            raise failure.adding(f"{output.written} written and finished") from None
-        if not (output.written or given.lookupd):
-            output.leave()
+            raise failure.adding(f"{printer.written} written and finished") from None
+        if not (printer.written or given.lookupd):
+            printer.unsubscribe()
             _warn_if_never_used(given, args.topic)
 
 

@@ -14,9 +14,10 @@ from contextlib import closing, suppress
 
 from simplensq import Backoff, ConnectError, Subscription
 from simplensq.admin.watch import Watch
-from simplensq.cli import printer, servers, terminal
+from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import combine
+from simplensq.cli.printer import WATCH_ADVICE, Printer, add_printer_options
 from simplensq.cli.signals import Interrupted
 
 EXAMPLES = """
@@ -24,44 +25,43 @@ EXAMPLES = """
   simplensq tail orders -n 10 --json --nsqd 127.0.0.1:14150 --nsqd-http 127.0.0.1:24151
 """
 
-_SURVEY_INTERVAL = 1.0
-_NO_REDIAL = Backoff(attempts=0)  # A node that comes back may have lost its durable channel.
+_CHECK_INTERVAL = 1.0
+_NO_RECONNECT = Backoff(attempts=0)  # A node that comes back may have lost its durable channel.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", type=word, metavar="TOPIC")
-    printer.configure(parser)
+    add_printer_options(parser)
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     given = servers.Servers(args)
-    output = printer.Printer(args, f"tail-{os.urandom(6).hex()}#ephemeral")
-    terminal.show_log("WARNING")
-    with suppress(Interrupted), closing(output):
+    printer = Printer(args, f"tail-{os.urandom(6).hex()}#ephemeral")
+    with suppress(Interrupted), closing(printer):
         if args.force:
-            while not output.copy(output.join(given.client())):
+            while not printer.copy(printer.subscribe(given.client())):
                 pass
         else:
-            watch = Watch(given.admin(), args.topic, printer.WAYS_OUT, needs_durable_channel=True)
-            _follow(given, watch, output, args)
+            watch = Watch(given.admin(), args.topic, WATCH_ADVICE, needs_durable_channel=True)
+            _follow(given, watch, printer, args)
 
 
 def _follow(
-    given: servers.Servers, watch: Watch, output: printer.Printer, args: argparse.Namespace
+    given: servers.Servers, watch: Watch, printer: Printer, args: argparse.Namespace
 ) -> None:
-    """Stay joined to just the safe nodes. The library is not left to find or redial any."""
+    """Stay subscribed to the safe nodes only. The library may not find or reconnect to any."""
     watch.begin()
-    safe, errors = watch.survey()
+    safe, errors = watch.find_safe_nodes()
     if errors and not safe:
         raise combine(errors)
     if not safe:
-        terminal.say(f"waiting until topic {args.topic!r} exists and has a durable channel")
+        terminal.report(f"waiting until topic {args.topic!r} exists and has a durable channel")
     joined_at, idle_timeout = time.monotonic(), args.idle_timeout
     while True:
         if safe:
-            client = given.client(nsqd=safe, lookupd=None, reconnect=_NO_REDIAL)
-            if _copy_until_change(output, output.join(client), watch, safe):
+            client = given.client(nsqd=safe, lookupd=None, reconnect=_NO_RECONNECT)
+            if _copy_until_change(printer, printer.subscribe(client), watch, safe):
                 return
             joined_at = time.monotonic()
         elif idle_timeout is not None and time.monotonic() >= joined_at + idle_timeout:
@@ -69,25 +69,25 @@ def _follow(
                 raise combine(errors)
             return
         else:
-            output.leave()
-            time.sleep(_SURVEY_INTERVAL / 4)
-        safe, errors = watch.survey()
+            printer.unsubscribe()
+            time.sleep(_CHECK_INTERVAL / 4)
+        safe, errors = watch.find_safe_nodes()
 
 
 def _copy_until_change(
-    output: printer.Printer, subscription: Subscription, watch: Watch, joined: list[str]
+    printer: Printer, subscription: Subscription, watch: Watch, joined: list[str]
 ) -> bool:
-    """Tell whether the work is over, or is to go on after a new survey."""
+    """Tell whether the work is over, or should go on after the nodes are checked again."""
     if error := _lost_node(subscription):
-        if watch.survey()[0] == joined:
+        if watch.find_safe_nodes()[0] == joined:
             raise error
         return False  # The topic or the node went away just as it was joined.
     over, changed = threading.Event(), threading.Event()
 
     def stop_on_change() -> None:
         try:
-            while not over.wait(_SURVEY_INTERVAL):
-                if watch.survey()[0] != joined or _lost_node(subscription):
+            while not over.wait(_CHECK_INTERVAL):
+                if watch.find_safe_nodes()[0] != joined or _lost_node(subscription):
                     break
         finally:
             changed.set()
@@ -95,7 +95,7 @@ def _copy_until_change(
 
     threading.Thread(target=stop_on_change, daemon=True).start()
     try:
-        return output.copy(subscription) and (output.is_done or not changed.is_set())
+        return printer.copy(subscription) and (printer.is_done or not changed.is_set())
     except ConnectError:
         return False
     finally:

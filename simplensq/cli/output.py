@@ -1,22 +1,32 @@
-"""Standard output with no buffer, so that what has been written is known to the byte."""
+"""Writing to standard output, and the formats in which messages are written there."""
 
 from __future__ import annotations
 
+import argparse
 import errno
+import json
 import os
 import select
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from operator import itemgetter
 
+from simplensq import Message
+from simplensq.cli import terminal
 from simplensq.cli.failures import Exit, Failure
 from simplensq.clock import monotonic
 
 _PIPE_CLOSED = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
 
 
-class Sink:
-    """``load`` some lines, and ``write`` until it says that they are out."""
+class Output:
+    """Standard output with no buffer, so that it is known exactly how many bytes were written.
+
+    Call ``load`` with some lines, and then call ``write`` until it returns True.
+    """
 
     def __init__(self) -> None:
         if sys.stdout is None:
@@ -31,9 +41,9 @@ class Sink:
         self._data = data
         self.written = 0
 
-    def write(self, patience: float) -> bool:
-        """Write for up to ``patience`` seconds, and tell whether that was enough."""
-        deadline = monotonic() + patience
+    def write(self, timeout: float) -> bool:
+        """Write for up to ``timeout`` seconds, and tell whether that was enough."""
+        deadline = monotonic() + timeout
         while self.written < len(self._data):
             try:
                 if (end := self._make_room(deadline)) is None:
@@ -54,8 +64,8 @@ class Sink:
         while not self.write(1):
             pass
 
-    def retract(self, size: int) -> None:
-        """Take half a line off the end of a file, where the next run would add to it."""
+    def remove_tail(self, size: int) -> None:
+        """Remove half a line from the end of a file, or the next run would add to that line."""
         if self._is_file and size:
             with suppress(OSError):
                 if os.lseek(self._fd, 0, os.SEEK_CUR) == os.fstat(self._fd).st_size:
@@ -68,6 +78,28 @@ class Sink:
         left = deadline - monotonic()
         if left <= 0 or not select.select([], [self._fd], [], left)[1]:
             return None
-        # A ready pipe takes this much whole. Ending on a newline leaves no half line in it.
+        # A pipe that is ready takes this many bytes at once. The write ends with a whole line.
         end = self.written + select.PIPE_BUF
         return self._data.rfind(b"\n", self.written, end) + 1 or end
+
+
+def add_format_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "write JSON Lines, which lose nothing of any body"
+    parser.add_argument("--json", action="store_true", help=meaning)
+
+
+def choose_format(as_json: bool, output: Output) -> Callable[[Message], bytes]:
+    """Return a function that makes a line from a message, without the newline."""
+    if as_json:
+        from simplensq.dead_letters import as_json_fields
+
+        # The JSON is printable ASCII, so it is safe on a terminal too.
+        return lambda message: json.dumps(as_json_fields(message)).encode()
+    if output.is_terminal:
+        return partial(_escaped, output.encoding)
+    return itemgetter(1)
+
+
+def _escaped(encoding: str, message: Message) -> bytes:
+    text = terminal.escape(message.body.decode(errors="backslashreplace"))
+    return text.encode(encoding, "backslashreplace")

@@ -1,4 +1,8 @@
-"""What ``topic`` and ``channel`` share: one action, carried out on every server."""
+"""Create, delete, empty, pause or unpause a topic or a channel, on every node.
+
+Creating a channel creates its topic too. Emptying a topic drops only the messages that it has not
+yet copied to its channels.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,28 @@ from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, combine
 
+EXAMPLES = """
+  simplensq topic delete orders --yes
+  simplensq channel create orders billing --lookupd 127.0.0.1:4161
+  simplensq channel empty orders billing --yes
+"""
+
 _ACTIONS = ("create", "delete", "empty", "pause", "unpause")
 _DESTRUCTIVE = ("delete", "empty")
 
 
-def configure(parser: argparse.ArgumentParser, *names: str) -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", type=word, choices=_ACTIONS)
-    for name in names:
-        parser.add_argument(name, type=word, metavar=name.upper())
+    parser.add_argument("topic", type=word, metavar="TOPIC")
+    if parser.get_default("command") == "channel":
+        parser.add_argument("channel", type=word, metavar="CHANNEL")
     parser.add_argument("-y", "--yes", action="store_true", help="delete or empty without asking")
     servers.configure(parser)
 
 
-def run(args: argparse.Namespace, kind: str, *names: str) -> None:
+def run(args: argparse.Namespace) -> None:
+    kind = args.command
+    names = [args.topic, args.channel] if kind == "channel" else [args.topic]
     action, subject = args.action, f"{kind} {'/'.join(names)!r}"
     must_ask = action in _DESTRUCTIVE and not args.yes
     if must_ask and not terminal.can_ask():

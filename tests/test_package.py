@@ -1,0 +1,74 @@
+"""The shape of the package: the direction of its imports, and its help."""
+
+import ast
+import graphlib
+import inspect
+import pydoc
+from pathlib import Path
+
+import pytest
+
+import simplensq.admin
+import simplensq.testing
+from simplensq.cli import failures
+
+PACKAGE = Path(simplensq.__file__).parent
+LAYERS = [
+    "wire",
+    "net",
+    "admin",
+    "lookupd",
+    "producer",
+    "consumer",
+    "client",
+    "bus",
+    "testing",
+    "cli",
+]
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): (
+        path.read_text(encoding="utf-8")
+    )
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def imports(node):
+    """Yield the modules that the code imports when it runs, also from inside a function."""
+    if isinstance(node, ast.ImportFrom):
+        for name in (f"{node.module}.{alias.name}" for alias in node.names):
+            yield name if name in SOURCES else node.module
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def test_imports_point_one_way():
+    graph = {name: set(imports(ast.parse(text))) & SOURCES.keys() for name, text in SOURCES.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # This raises an error that names any cycle.
+    layers = {name: part for name in SOURCES if (part := [*name.split("."), ""][1]) in LAYERS}
+    upward = [
+        (name, imported)
+        for name in layers
+        for imported in graph[name] & layers.keys()
+        if LAYERS.index(layers[imported]) > LAYERS.index(layers[name])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("package", [simplensq, simplensq.admin, simplensq.testing])
+def test_help_describes_every_public_name(package):
+    text = pydoc.render_doc(package, renderer=pydoc.plaintext)
+    for name in set(package.__all__) - {"__version__"}:
+        assert f"class {name}(" in text or f"    {name}(" in text
+        public = getattr(package, name)
+        members = inspect.getmembers(
+            public, lambda each: inspect.isfunction(each) or type(each) is property
+        )
+        for member, each in [(name, public), *members]:
+            assert member.startswith("_") or each.__doc__, f"{name}.{member} has no docstring"
+
+
+def test_the_advice_that_the_command_line_rewords_is_still_given():
+    library = "".join(text for name, text in SOURCES.items() if ".cli" not in name)
+    assert [phrase for phrase in failures.OPTION_FOR_ARGUMENT if phrase not in library] == []
