@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# The tests start hundreds of Python processes, and compiling the code in each is slow.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test integration lint docs bench chaos fuzz clean
 
 $(INSTALLED): setup.cfg pyproject.toml

@@ -164,7 +164,11 @@ _GOAL_CASES = [
     ),
     Case("pub", "Command line: publish lines", "publish_lines", [*PUBLISH_LINES], seconds=3),
     _drain(
-        "sub", "Command line: print or move", entries=("simplensq", *PRINT_LINES, *MOVE), seconds=3
+        "sub",
+        "Command line: print or move",
+        entries=("simplensq", *PRINT_LINES, *MOVE),
+        count=100_000,
+        seconds=3,
     ),
     Case(
         "request",

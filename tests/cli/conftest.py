@@ -1,6 +1,5 @@
 import os
 import signal
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -9,11 +8,8 @@ from tests.cli.program import Program, Terminal
 
 
 @pytest.fixture
-def start(monkeypatch, tmp_path_factory):
+def start():
     """Start the command. Whatever still runs at the end of the test is killed."""
-    if sys.dont_write_bytecode:  # Compiling anew would be half of each start.
-        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
     # A child inherits an ignored SIGINT, as a test run in the background has, but no handler.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with ExitStack() as stack:

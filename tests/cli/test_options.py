@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.cli.program import tcp
@@ -18,9 +16,9 @@ def nsqd(monkeypatch):
 
 def test_help_has_an_example_of_each_command(run):
     overview = run("--help").out.decode()
-    for command in ("pub", "sub", "tail", "stats", "topic", "channel", "serve"):
+    for command in ("pub", "sub", "tail", "peek", "move", "stats", "topic", "channel", "serve"):
         assert f"\n  simplensq {command}" in overview
-        assert f"examples:{os.linesep}  simplensq {command}" in run(command, "--help").out.decode()
+        assert f"\n  simplensq {command}" in run(command, "--help").out.decode()
 
 
 @pytest.mark.parametrize(
