@@ -152,8 +152,12 @@ class _Traced(_Acknowledgeable):
 
     def end_span(self, error: BaseException | None) -> None:
         self._depth -= 1
-        if not self._depth:
-            self._open_span.__exit__(None if error is None else type(error), error, None)
+        if self._depth:
+            return
+        if error is None:
+            self._open_span.__exit__(None, None, None)
+        else:
+            self._open_span.__exit__(type(error), error, error.__traceback__)
 
     def __enter__(self) -> Any:
         self.begin_span()

@@ -1,15 +1,22 @@
 """Every Python sample in the README and the manual runs."""
 
+import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
 from simplensq.testing import Cluster
+from simplensq.testing.ports import reserve
+from tests.support import drain, eventually, needs_posix
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"^\.\. code(?:-block)?:: python\n((?:\n|    .*\n)+)", re.MULTILINE)
@@ -49,3 +56,38 @@ def test_sample(sample, tmp_path):
         command = [sys.executable, *(["-m", "pytest"] if is_test else ["-W", "error"]), "sample.py"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+@needs_posix("a server that forks")
+@pytest.mark.parametrize("server", ["gunicorn", "uwsgi"])
+def test_the_web_app_recipe_through_an_outage(server, tmp_path):
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    if not (program := shutil.which(server, path=path)):
+        pytest.skip(f"{server} is not installed")
+    page = (ROOT / "docs" / "recipes.rst").read_text(encoding="utf-8")
+    arguments = re.search(rf"\$ {server} (.*)", page)[1]
+
+    def is_listening():
+        with socket.socket() as sock:
+            return sock.connect_ex(("127.0.0.1", port)) == 0
+
+    def visit(names):
+        for name in names:
+            with urlopen(f"http://127.0.0.1:{port}/{name}", timeout=20) as response:
+                assert response.status == 204
+
+    with Cluster(lookupds=0) as cluster, ExitStack() as stack:
+        (port,), (node,) = reserve(1, stack), cluster.nsqds
+        source = textwrap.dedent(SAMPLE.search(page)[1]).replace("localhost:4150", node.tcp_address)
+        (tmp_path / "app.py").write_text(source, encoding="utf-8")
+        command = [program, *arguments.replace("8000", str(port)).split()]
+        environment = os.environ | {"HOME": str(tmp_path)}
+        process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=environment))
+        stack.callback(process.send_signal, signal.SIGINT)
+        eventually(is_listening, timeout=30)
+        visit("abcdefgh")
+        node.stop()
+        visit("ij")
+        node.start()
+        bodies = drain(cluster.client(), "visits", limit=10)
+    assert sorted(bodies) == [f"/{name}".encode() for name in "abcdefghij"]

@@ -138,6 +138,15 @@ def test_each_handled_message_is_one_span_with_no_body_in_it(nsq, topic, loop):
     assert "secret" not in repr(recorded)
 
 
+def test_a_failure_keeps_its_traceback(nsq, topic, caplog):
+    def faulty(message):
+        raise OSError
+
+    nsq.publish(topic, "x")
+    nsq.subscribe(topic, "c", limit=1).run(faulty)
+    assert "in faulty" in caplog.text
+
+
 def test_a_batch_is_one_span(nsq, topic):
     nsq.publish_many(topic, numbered(5))
     with next(nsq.subscribe(topic, "c").batches(5, wait=10)):

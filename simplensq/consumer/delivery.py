@@ -25,6 +25,7 @@ from simplensq.wire import frames, names
 _ACK_DELAY = 0.03  # Acknowledgements go out with the next turn, which comes at least this soon.
 _BUFFER_SIZE = 64 << 20
 _BUFFER_COUNT = 100_000
+_GIL_CONTENTION = 0.02  # A turn takes this many seconds only if it waits for other threads.
 _PACE_INTERVAL = 0.04
 _SUSPECT_ALONE = 1.0  # Seconds for which other workers get no message while a suspect is running.
 
@@ -187,7 +188,9 @@ class Delivery:
         elif self._waits:
             status = self._explain_wait(now)
 
+        # While acknowledgements are likely, a timer collects them, so they need not wake us.
         is_active = now < self._active_at + _ACK_DELAY and status is not Status.STALLED
+        is_active = is_active or bool(buffer.messages)
         self._acks.wake_on_next(not (is_active and table))
         if is_active and table:
             buffer.wake_on_wait = self.allocator.is_short or not self._prefetch.depth
@@ -366,7 +369,10 @@ class Delivery:
         for connection in connections:
             connection.confirm_hand_back()
         is_unused_prefetch = not all(each.is_surplus or each.is_stale for _, each in entries)
-        if is_unused_prefetch and self._readers and not is_ending:
+        # Busy threads can keep a quick loop from the GIL for seconds. That is no slow job.
+        has_job = any(reader.in_hand for reader in self._readers)
+        is_slow = has_job or self.allocator.lag < _GIL_CONTENTION
+        if is_unused_prefetch and self._readers and is_slow and not is_ending:
             self._prefetch.handed_back()
 
     def _touch_retries(self, now: float, running: Iterable[Message]) -> None:

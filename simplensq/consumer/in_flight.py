@@ -242,7 +242,8 @@ class InFlight:
         began_at.update(self._adopted.copy())
         for reader in self._buffer.readers.copy():
             for message in reader.in_hand:
-                began_at[message.id] = max(message._arrival.received_at, reader.clock[1])
+                if held.get(message.id) is message or message._expired:
+                    began_at[message.id] = max(message._arrival.received_at, reader.clock[1])
         return min(began_at.values(), default=math.inf)
 
     def _review_passed(

@@ -86,6 +86,7 @@ class IOLoop:
         self._subscriptions: dict[Handler, None] = {}
         self._woken: deque[Handler] = deque()
         self._woken_at = 0.0
+        self._may_be_asleep = False
         self._timers: list[tuple[float, int, Handler]] = []
         self._serial = itertools.count()
         self._task: threads.Task | None = None
@@ -129,7 +130,9 @@ class IOLoop:
         """Give ``handler`` a turn soon. Any thread may call this, and so may a signal handler."""
         self._woken_at = monotonic()
         self._woken.append(handler)
-        if waker := self._waker:
+        # A send gives up the GIL, so there is at most one for each ``select``.
+        if self._may_be_asleep and (waker := self._waker):
+            self._may_be_asleep = False
             with suppress(OSError):  # The socket is full of earlier wake-ups.
                 waker.sender.send(b"\0")
 
@@ -187,6 +190,7 @@ class IOLoop:
         woken, timers = self._woken, self._timers
         now = done_at = monotonic()
         while self._subscriptions:
+            self._may_be_asleep = True  # In this order, no call of ``wake`` can be missed.
             timeout = 0 if woken else min(self._next_timer() - done_at, _LONGEST_SLEEP)
             turns: dict[Handler, list[object]] = {}
             for key, _ in selector.select(timeout):
@@ -198,6 +202,7 @@ class IOLoop:
                 else:
                     handler, data = key.data
                     turns.setdefault(handler, []).append(data)
+            self._may_be_asleep = False
             previous, now = now, monotonic()
             if now - previous > 1.5 * _LONGEST_SLEEP:
                 for subscription in self._subscriptions.copy():

@@ -5,8 +5,8 @@ its attempts. So the depth is the smallest of three limits:
 
 * What the loop gets through in a tenth of a second of *working* time. A loop that needs longer
   than that for one message gets nothing spare.
-* Four times what it has got through lately. After a quiet spell, a burst of slow jobs is therefore
-  shared with other consumers, however quick the earlier jobs were.
+* Four times what it has got through lately, or more if round trips are long. After a quiet period,
+  a burst of slow jobs is therefore shared with other consumers, however quick earlier jobs were.
 * What it has earned. Each message that it gets through earns a fraction of one, and a hand-back
   loses it all. From then on the fraction is small, which bounds the share of messages that are
   handed back.
@@ -16,8 +16,9 @@ from __future__ import annotations
 
 import math
 
+from simplensq.consumer.rdy import growth
+
 HORIZON = 0.1
-RECENT_FACTOR = 4
 EARNING_AFTER_HAND_BACK = 1 / 64
 EPHEMERAL_SLOTS = 200
 
@@ -55,10 +56,10 @@ class Prefetch:
             self._seconds = self._seconds * fade + max(self._unfinished - lag, self._unfinished / 8)
             self._unfinished, fade = 0.0, 1.0
             # Slow growth costs little where a round trip is short.
-            earning = min(max(delay / 0.004, 0.1), RECENT_FACTOR)
+            earning = min(max(delay / 0.004, 0.1), growth(delay))
             self._earned += done * (EARNING_AFTER_HAND_BACK if self._has_handed_back else earning)
         self.capacity = horizon * self._count * fade / (self._seconds + 1e-9)
-        self.depth = int(min(self.capacity, RECENT_FACTOR * self._recent, self._earned, self._most))
+        self.depth = int(min(self.capacity, growth(delay) * self._recent, self._earned, self._most))
 
     def ephemeral_slots(self, has_been_empty: bool) -> int:
         """Return the free slots to keep on each connection to an ephemeral channel.

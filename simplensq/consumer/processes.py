@@ -102,7 +102,7 @@ class WorkerProcess:
                 self._replace_if_dead()
         finally:
             messages.close()
-            self._let_exit()
+            self._stop()
 
     def run_handler(self, message: Message) -> None:
         """Return or raise as the handler does in the worker process."""
@@ -112,6 +112,8 @@ class WorkerProcess:
             self._pipe.send_bytes(pickle.dumps(job))
             while (report := self._receive(deadline)).call:
                 _repeat_call(message, report.call, report.failure)
+                if report.call.method == "touch" and monotonic() >= deadline:
+                    raise TimeoutError
         except TimeoutError:
             self._kill()
             limit = f"{self._time_limit:g} s"
@@ -146,13 +148,15 @@ class WorkerProcess:
             self.start()
             self.load_handler()
 
-    def _let_exit(self) -> None:
+    def _stop(self) -> None:
+        """Let the process exit by itself, and then kill what is left of its group."""
         self._pipe.close()
         if self._process and self._is_alive():
             wait([self._process.sentinel], _EXIT_TIMEOUT)
+            self._kill()
 
     def _describe_death(self) -> str:
-        self._let_exit()
+        self._stop()
         code = self._kill()
         self._raise_if_closed()
         if code >= 0:

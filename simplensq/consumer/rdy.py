@@ -42,6 +42,14 @@ _MANY = 16  # So many that come at once show a backlog, although slots are left.
 _PROBE_GROWTH = 8
 
 
+def growth(delay: float) -> float:
+    """Return by what factor fetching may grow in one round trip of ``delay`` seconds.
+
+    Each step costs a round trip. That is long if nsqd is far away or other threads hold the GIL.
+    """
+    return min(max(delay / 0.004, 4), 16)
+
+
 class Demand(NamedTuple):
     """What the subscription can take, beyond what it has received."""
 
@@ -119,7 +127,7 @@ class Window:
         elif self._filled >= self._to_fill:
             self._quick_fills += 1
             if self.has_backlog:
-                self._size = max(self._size, min(4 * self._filled, self.max_rdy))
+                self._size = max(self._size, min(growth(delay) * self._filled, self.max_rdy))
             self._filled = 0
         if self.is_idle and now < self._flushed_at + BATCH_TIME + delay:
             self._cap_size(now, count)

@@ -42,7 +42,7 @@ class Stats(NamedTuple):
     ``stalled`` (unacknowledged messages fill ``max_in_flight``), ``backing off``, ``working``,
     ``idle``."""
     busy_for: float
-    """The age in seconds of the oldest message that the program is working on, or 0."""
+    """The age in seconds of the oldest message that is taken and not acknowledged, or 0."""
     dead_lettered: int
     """Messages that ``dead_letter`` has taken."""
     returned: int

@@ -27,7 +27,9 @@ def test_it_moves_everything_or_a_count(run, cluster, topic):
     bodies = [*numbered(3000), b"\xff\n\x00"]
     fill(cluster, topic, bodies)
     move = "move", topic, "c", "--to", f"{topic}.new", QUICK
-    assert run(*move, "-n", 7, *both(cluster)) == (b"moved: 7\n", "")
+    first = run(*move, "-n", 7, *both(cluster))
+    assert first.out == b"moved: 7\n"
+    assert f"no nsqd has topic '{topic}.new' yet" in first.complaint
     assert run(*move, *both(cluster)) == (b"moved: 2994\n", "")
     assert sorted(drain(direct(cluster), f"{topic}.new")) == sorted(bodies)
     assert not +totals(cluster, topic)
@@ -71,7 +73,7 @@ def test_unwrap_replays_each_record_once_although_it_fails_again(run, cluster, t
         nsq.publish_many(topic, [b"text", b"\xff"])
         nsq.publish(dead, lookalike)
         eventually(lambda: stored(cluster.nsqds[0], dead) == 3)
-        output = run("move", dead, "c", "--to", topic, "--unwrap", *both(cluster))
+        output = run("move", dead, "c", "--to", topic, "--unwrap", *tcp(cluster))
         eventually(lambda: totals(cluster, dead)["depth"] == 3)
     assert sorted(seen[2:]) == sorted([b"text", b"\xff", lookalike])
     assert output.out == b"moved: 3\n"

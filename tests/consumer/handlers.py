@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 import threading
 import time
@@ -29,15 +28,18 @@ def note(folder, name):
 def obey(folder, message):
     """Note the try in a file that is named after the body, and do as the body's first word says."""
     note(folder, name := message.body.decode())
+    while name == "touch":
+        message.touch()
     ACTIONS.get(name.split()[0], lambda: None)()
 
 
 def spin_beside_a_subprocess(folder, message):
-    sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+    sleeper = os.posix_spawnp("sleep", ["sleep", "60"], os.environ)
     with open(os.path.join(folder, "pids.new"), "w") as file:
-        print(os.getpid(), sleeper.pid, file=file)
+        print(os.getpid(), sleeper, file=file)
     os.rename(file.name, os.path.join(folder, "pids"))
-    re.fullmatch("(a+)+b", "a" * 40)  # This holds the GIL for hours.
+    if message.body != b"SIGTERM":
+        re.fullmatch("(a+)+b", "a" * 40)  # This holds the GIL for hours.
 
 
 def acknowledge(nsq, message):

@@ -75,7 +75,7 @@ def is_running(pid):
 
 
 def test_each_failure_is_charged_to_its_own_message(cluster, topic, tmp_path, caplog):
-    bad = ["hang", "exit", "kill", "raise", "unpicklable", "reworded"]
+    bad = ["hang", "touch", "exit", "kill", "raise", "unpicklable", "reworded"]
     good = ["slow 1", "slow 2", *map(str, range(40))]
     nsq, dead = direct(cluster), []
     nsq.publish_many(topic, [*good[:2], *bad, *good[2:]])
@@ -90,6 +90,7 @@ def test_each_failure_is_charged_to_its_own_message(cluster, topic, tmp_path, ca
     assert errors.pop("kill").startswith("ChildProcessError: the worker process")
     assert errors == {
         "hang": "TimeoutError: the handler was killed at its time_limit of 1.5 s",
+        "touch": "TimeoutError: the handler was killed at its time_limit of 1.5 s",
         "exit": "ChildProcessError: the worker process exited with code 3",
         "raise": "KeyError: 'tea'",
         "unpicklable": "Unpicklable: no name",
@@ -184,13 +185,15 @@ def test_a_signal_lets_running_handlers_end(start_service, cluster, topic, tmp_p
 
 
 @linux
-@pytest.mark.parametrize("end", ["time limit", "parent killed", "second Ctrl-C"])
+@pytest.mark.parametrize("end", ["time limit", "parent killed", "second Ctrl-C", "SIGTERM"])
 def test_no_process_is_left_behind(start_service, cluster, topic, tmp_path, end):
-    direct(cluster).publish(topic, "x")
+    direct(cluster).publish(topic, end)
     service = start_service("spin_beside_a_subprocess", 1 if end == "time limit" else 60)
     eventually((tmp_path / "pids").exists)
     if end == "parent killed":
         service.kill()
+    if end == "SIGTERM":
+        service.terminate()
     while end == "second Ctrl-C" and service.poll() is None:
         service.send_signal(signal.SIGINT)
         time.sleep(0.5)

@@ -257,3 +257,21 @@ def test_a_rate_is_kept_and_nearly_reached_with_nothing_spare(world, rate):
     busiest = max(bisect_left(times, time + period) - index for index, time in enumerate(times))
     assert busiest <= rate * period
     assert process.consumer.read_stats().returned <= 2 * len(world.nodes)
+
+
+def test_a_loop_that_once_waits_long_for_the_gil_keeps_its_prefetch(monkeypatch):
+    world = World(monkeypatch, 0, nodes=1, round_trip=0.1, msg_timeout=60, scan_interval=0.1)
+    process = Process(world, workers=0)
+    process.ioloop.lag, process.consumer.buffer.quorum = 0.05, 1
+    waits = iter([0, 0, 0, 3])
+
+    def resume():
+        while message := next(loop):
+            world.done[message.body] = world.now
+            message.finish()
+
+    spread(world, 10_000)
+    loop = process.subscription.poll(lambda: world.after(next(waits, 0), resume))
+    resume()
+    assert world.run(6, world.is_all_done)
+    assert process.consumer.read_stats().returned

@@ -81,6 +81,14 @@ def test_busy_for_is_the_age_of_the_oldest_job(cluster, topic):
         eventually(lambda: messages.stats.busy_for == 0)
 
 
+def test_a_finished_message_is_not_work(cluster, topic):
+    nsq = direct(cluster)
+    nsq.publish(topic, "x")
+    with nsq.subscribe(topic, "c") as messages:
+        next(messages).finish()
+        assert (messages.stats.state, messages.stats.busy_for) == ("idle", 0)
+
+
 def test_dead_letters_and_returned_messages_are_counted(cluster, topic):
     nsq = direct(cluster)
     nsq.publish_many(topic, numbered(5000))

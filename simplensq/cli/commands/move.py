@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import argparse
 from contextlib import closing
+from datetime import datetime, timezone
 
 from simplensq import Batch, Client, NSQError, PublishError
-from simplensq.cli import backlog, servers, signals, terminal
+from simplensq.cli import names, servers, signals, terminal
 from simplensq.cli.arguments import count, seconds, word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.output import Output
@@ -45,55 +46,69 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     source, output = servers.Servers(args), Output()
     destination = source.destination(args)
-    backlog.check_durable("topic", args.to)
+    names.check_durable("topic", args.to)
     if args.to == args.topic and args.count is None:
         _refuse_endless_move(source, destination, args.topic)
     with source.client() as reader, destination.client() as writer:
-        limit, waiting = args.count, backlog.count(source, args.topic, args.channel)
-        if args.unwrap and limit is None:
-            limit = waiting  # A message that fails again comes back, and would go round for ever.
-        with closing(_Mover(writer, args.to, args.unwrap, limit)) as mover:
+        names.check_source(source, args.topic, args.channel)
+        names.report_new_topic(destination, args.to)
+        with closing(_Mover(writer, args)) as mover:
             try:
-                messages = reader.subscribe(
-                    args.topic, args.channel, limit=limit, idle_timeout=args.idle_timeout
-                )
-                with signals.postponed(messages.stop):
-                    for batch in messages.batches(_BATCH_COUNT, wait=0):
-                        mover.move(batch)
+                mover.move_all(reader)
             except (NSQError, signals.Interrupted) as error:
-                raise _explain(error, destination is source).adding(
-                    f"{mover.moved} moved"
-                ) from None
+                failure = _explain(error, destination is source)
+                raise failure.adding(f"{mover.moved} moved") from None
     output.print(f"moved: {mover.moved}")
-    if args.unwrap and mover.unchanged:
+    if mover.unchanged:
         terminal.report(f"{mover.unchanged} message(s) were not records, and were moved unchanged")
+    if mover.left:
+        terminal.report("new dead letters came during the move, so the channel is not empty")
 
 
 class _Mover:
-    def __init__(self, writer: Client, topic: str, unwraps: bool, limit: int | None) -> None:
-        self._writer = writer
-        self._topic = topic
-        self._unwraps = unwraps
-        self._progress = terminal.Progress(None, " messages", limit)
-        self.moved = self.unchanged = 0
+    """Closing the subscription requeues every message that this has not finished."""
 
-    def move(self, batch: Batch) -> None:
-        bodies = [message[1] for message in batch]
-        if self._unwraps:
-            inner = list(map(unwrap, bodies))
-            self.unchanged += inner.count(None)
-            bodies = [new or old for new, old in zip(inner, bodies, strict=True)]
+    def __init__(self, writer: Client, args: argparse.Namespace) -> None:
+        self._writer = writer
+        self._args = args
+        self._began_at = datetime.now(timezone.utc)
+        self._progress = terminal.Progress(None, " messages", args.count)
+        self.moved = self.unchanged = self.left = 0
+
+    def move_all(self, reader: Client) -> None:
+        args = self._args
+        messages = reader.subscribe(
+            args.topic, args.channel, limit=args.count, idle_timeout=args.idle_timeout
+        )
+        with signals.postponed(messages.stop):
+            for batch in messages.batches(_BATCH_COUNT, wait=0):
+                if args.unwrap:
+                    self._replay(batch)
+                else:
+                    self._move(batch, [message[1] for message in batch])
+                if self.left >= _BATCH_COUNT:  # More would fill max_in_flight.
+                    break
+
+    def close(self) -> None:
+        self._progress.close()
+
+    def _replay(self, batch: Batch) -> None:
+        """Leave new dead letters. If a message failed again, it would go round without end."""
+        old = Batch(message for message in batch if message.timestamp <= self._began_at)
+        self.left += len(batch) - len(old)
+        bodies = [unwrap(message.body) for message in old]
+        self.unchanged += bodies.count(None)
+        self._move(old, [body or each.body for body, each in zip(bodies, old, strict=True)])
+
+    def _move(self, batch: Batch, bodies: list[bytes]) -> None:
         try:
-            self._writer.publish_many(self._topic, bodies)
+            self._writer.publish_many(self._args.to, bodies)
         except PublishError as error:
             unconfirmed = {body for _, body in error.unconfirmed}
             pairs = zip(batch, bodies, strict=True)
             self._finish(Batch(message for message, body in pairs if body not in unconfirmed))
-            raise  # Closing the subscription requeues the others.
+            raise
         self._finish(batch)
-
-    def close(self) -> None:
-        self._progress.close()
 
     def _finish(self, batch: Batch) -> None:
         batch.finish()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 
 from simplensq import Batch
-from simplensq.cli import backlog, servers
+from simplensq.cli import names, servers
 from simplensq.cli.arguments import count, word
 from simplensq.cli.failures import combine
 from simplensq.cli.output import Output, add_format_option, choose_format
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     given, output, batch = servers.Servers(args), Output(), Batch()
     with given.client() as nsq:
-        backlog.count(given, args.topic, args.channel)
+        names.check_source(given, args.topic, args.channel)
         most = max(args.count, 1)
         messages = nsq.subscribe(
             args.topic, args.channel, limit=args.count, max_in_flight=most, idle_timeout=_WAIT

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     stats = admin.stats(args.topic)
     if not stats.topics and not stats.errors and args.topic:
         raise Failure(Exit.REFUSED, f"no nsqd has topic {args.topic!r}")
-    if stats.topics or not stats.errors:
+    if any(node.stats for node in stats.nodes):
         output.print(_format(Report(stats, time.perf_counter()), None, args))
     if stats.errors:
         raise combine(stats.errors)
