@@ -1,4 +1,4 @@
-"""Draw four panels of bars, given as JSON on standard input, to the file named.
+"""Draw CPU and latency against the rate, from JSON on standard input, to the file named.
 
 This runs in an environment of its own, the only one that has matplotlib.
 """
@@ -9,31 +9,31 @@ import sys
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-COLOURS = {"simplensq": "#1f6fb2", "bare": "#d9d9d9"}
-PEER_COLOUR = "#8c959f"
+COLOURS = {"simplensq": "#1f6fb2", "bare": "#b0b0b0", "pynsq": "#d1762c", "nsq-py": "#4c9a52"}
 LABELS = {"bare": "bare socket"}
 
 
-def draw_panel(axes: Axes, title: str, unit: str, bars: list[tuple[str, float, str]]) -> None:
-    for row, (entry, value, text) in enumerate(bars):
-        bar = axes.barh(row, value, height=0.7, color=COLOURS.get(entry, PEER_COLOUR))
-        axes.bar_label(bar, [text], padding=4, weight="bold" if entry == "simplensq" else "normal")
-    axes.set_yticks(range(len(bars)), [LABELS.get(entry, entry) for entry, _, _ in bars])
-    axes.set_title(title, loc="left", weight="bold", pad=20)
-    axes.text(0, 1.03, unit, transform=axes.transAxes, color="#57606a")
-    axes.set_xticks([])
-    axes.tick_params(left=False)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.margins(x=0.2)
-    axes.invert_yaxis()
+def draw_panel(axes: Axes, title: str, lines: dict[str, list[tuple[int, float]]]) -> None:
+    for entry, points in lines.items():
+        style = {"color": COLOURS[entry], "linewidth": 2.5 if entry == "simplensq" else 1.3}
+        axes.loglog(*zip(*points, strict=True), "o-", label=LABELS.get(entry, entry), **style)
+    rates = [rate for rate, _ in lines["simplensq"]]
+    axes.set_xticks(rates, [f"{rate:,}" for rate in rates])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.set_title(title, loc="left", weight="bold")
+    axes.set_xlabel("Messages a second")
+    axes.grid(color="#eeeeee")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
     pyplot.rcParams["svg.hashsalt"] = "simplensq"  # The same figures give the same file.
-    figure, grid = pyplot.subplots(2, 2, figsize=(9, 5.6), layout="constrained")
-    figure.get_layout_engine().set(hspace=0.08, w_pad=0.1, h_pad=0.1)
-    for axes, panel in zip(grid.flat, json.load(sys.stdin), strict=True):
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
+    for axes, panel in zip(panels, json.load(sys.stdin), strict=True):
         draw_panel(axes, **panel)
+    panels[0].legend(frameon=False)
     figure.savefig(sys.argv[1], metadata={"Date": None})
 
 

@@ -7,37 +7,45 @@ import sys
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, STEADY_RATES
 from benchmarks.environments import ROOT, VARIABLES, Environments
 from benchmarks.results import FULL_RUN, Results
 
-PANELS = [
-    ("drain", "rate", "Drain a backlog", "messages/s, more is better"),
-    ("drain", "cpu_us", "CPU to drain it", "µs per message, less is better"),
-    ("steady-100", "p50_ms", "Latency at 100 messages/s", "median ms, less is better"),
-    ("publish", "rate", "Confirmed publish", "messages/s, more is better"),
+PANELS = {"cpu_us": "CPU for each message (µs)", "p50_ms": "Median latency (ms)"}
+HEADLINES = [
+    ("Drain a backlog, messages a second", "drain", "rate"),
+    ("Drain a backlog, µs of CPU for each", "drain", "cpu_us"),
+    ("Steady 100/s, median latency in ms", "steady-100", "p50_ms"),
+    ("Steady 100/s, µs of CPU for each", "steady-100", "cpu_us"),
+    ("Steady 3,000/s, median latency in ms", "steady-3000", "p50_ms"),
+    ("Steady 3,000/s, µs of CPU for each", "steady-3000", "cpu_us"),
+    ("Confirmed publishes a second", "publish", "rate"),
+    ("A process that publishes once, ms", "once", "process_ms"),
 ]
 
 
 def figures(results: Results) -> str:
+    lookupd = tables.number(results.figure("once", "simplensq:lookupd", "process_ms") or 0)
     blocks = [
         ".. Written by `python -m benchmarks.render`.",
-        tables.setting_list(results),
-        ".. rubric:: Goals",
+        tables.headline_table(results, HEADLINES),
+        f"The last row is for a direct nsqd. Through nsqlookupd, simplensq takes {lookupd} ms.",
         tables.goals_table(results),
+        tables.setting_list(results),
     ]
-    for name, outcomes in results.cases.items():
-        blocks += [f".. rubric:: {CASES[name].title} (``{name}``)", tables.case_table(outcomes)]
     return "\n\n".join(blocks) + "\n"
 
 
 def draw(results: Results, path: Path) -> None:
-    panels = []
-    for case, name, title, unit in PANELS:
-        entries = [entry for entry in CASES[case].entries if ":" not in entry]
-        values = {entry: results.figure(case, entry, name) for entry in entries}
-        bars = [(entry, value, tables.number(value)) for entry, value in values.items() if value]
-        panels.append({"title": title, "unit": unit, "bars": bars})
+    def line(entry: str, name: str) -> list[tuple[int, float]]:
+        points = ((rate, results.figure(f"steady-{rate}", entry, name)) for rate in STEADY_RATES)
+        return [(rate, value) for rate, value in points if value]
+
+    entries = CASES[f"steady-{STEADY_RATES[0]}"].entries
+    panels = [
+        {"title": title, "lines": {entry: line(entry, name) for entry in entries}}
+        for name, title in PANELS.items()
+    ]
     python = Environments(sys.executable).python("chart")
     command = [python, "-m", "benchmarks.chart", path.resolve()]
     subprocess.run(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from benchmarks.cases import EVERYONE
 from benchmarks.goals import GOALS
 from benchmarks.results import Outcome, Results
 
@@ -41,6 +42,16 @@ def case_table(outcomes: dict[str, Outcome]) -> str:
         if outcome.unable
     )
     return f"{table}\n\n{notes}".strip()
+
+
+def headline_table(results: Results, rows: Sequence[tuple[str, str, str]]) -> str:
+    """Each row is a title, a case and the name of a figure."""
+
+    def cells(case: str, name: str) -> list[str]:
+        values = (results.figure(case, entry, name) for entry in EVERYONE)
+        return [number(value) if value else "" for value in values]
+
+    return _table(["Work", *EVERYONE], [[title, *cells(case, name)] for title, case, name in rows])
 
 
 def goals_table(results: Results, *, measured_only: bool = False) -> str:

@@ -1,5 +1,6 @@
 """Fixtures. A test that needs a server runs once on each backend chosen for the run."""
 
+import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -32,7 +33,13 @@ def _backends(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", _backends(metafunc.config), indirect=True, scope="session")
+        count = 1 if metafunc.definition.get_closest_marker("one_backend") else None
+        backends = _backends(metafunc.config)[:count]
+        metafunc.parametrize("backend", backends, indirect=True, scope="session")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection of garbage looks through all the test items.
 
 
 def pytest_runtest_logreport(report):

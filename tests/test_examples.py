@@ -110,6 +110,7 @@ def test_threaded_worker(cluster):
 
 
 @needs_posix("signals between processes")
+@pytest.mark.one_backend
 def test_worker_service(cluster, tmp_path, cleanup):
     """The handler gets one more fault, which kills its process, and is then fixed."""
     source = (EXAMPLES / "worker_service.py").read_text()

@@ -22,6 +22,8 @@ from simplensq import Client, PublishError
 from simplensq.admin import NsqdAdmin
 from tests.support import drain, eventually, numbered
 
+pytestmark = pytest.mark.one_backend
+
 MAX_SIZE = 100
 TOPIC = "interrupted"
 

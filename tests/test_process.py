@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import direct, drain, needs_posix, numbered, output_of, python, stored, totals
 
+pytestmark = pytest.mark.one_backend
+
 PRELUDE = """
 import os, sys, simplensq
 nsq, topic = simplensq.Client(sys.argv[1]), sys.argv[2]

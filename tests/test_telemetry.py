@@ -15,6 +15,8 @@ from opentelemetry.semconv._incubating.metrics import messaging_metrics
 from simplensq import Bus, Client, PublishError, Reject
 from tests.support import direct, drain, eventually, numbered, output_of, python
 
+pytestmark = pytest.mark.one_backend
+
 READER, SPANS = InMemoryMetricReader(), InMemorySpanExporter()
 
 

@@ -16,10 +16,10 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing import resource_tracker
-from multiprocessing.connection import wait
 
 from simplensq import process
 from simplensq.clock import monotonic
@@ -151,8 +151,10 @@ class WorkerProcess:
     def _stop(self) -> None:
         """Let the process exit by itself, and then kill what is left of its group."""
         self._pipe.close()
-        if self._process and self._is_alive():
-            wait([self._process.sentinel], _EXIT_TIMEOUT)
+        if self._is_alive():
+            deadline = monotonic() + _EXIT_TIMEOUT
+            while self._is_alive() and monotonic() < deadline:
+                time.sleep(0.005)  # ``join`` would also wait for the handler's subprocesses.
             self._kill()
 
     def _describe_death(self) -> str:

@@ -2,7 +2,6 @@ import sys
 
 import pytest
 
-from simplensq.testing.backends import resolve
 from tests.chaos import faults
 from tests.chaos.__main__ import main
 from tests.chaos.run import run
@@ -10,9 +9,8 @@ from tests.chaos.run import run
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
-def test_a_short_run_loses_nothing(pytestconfig, record_property):
-    """It takes half a minute, so it runs on one backend only."""
-    backend = resolve(pytestconfig.getoption("nsq_backend"))
+@pytest.mark.one_backend
+def test_a_short_run_loses_nothing(backend, record_property):
     if backend == "compose":
         pytest.skip("the compose services have no TLS or AUTH")
     record_property("backend", backend)

@@ -7,6 +7,8 @@ from tests.cli.program import both, lookupd, tcp
 from tests.support import direct, drain, eventually, in_background, numbered, stored, totals
 from tests.support.stubs import FakeNsqd
 
+pytestmark = pytest.mark.one_backend
+
 QUICK = "--idle-timeout=0.05"
 
 

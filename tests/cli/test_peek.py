@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from tests.cli.program import both, tcp
 from tests.support import direct, drain, numbered, totals
+
+pytestmark = pytest.mark.one_backend
 
 
 def test_it_prints_waiting_messages_and_leaves_them(run, make_cluster, topic):

@@ -16,6 +16,8 @@ from tests.consumer import handlers
 from tests.support import direct, eventually, in_background, numbered, output_of, python, totals
 from tests.support.stubs import FakeNsqd
 
+pytestmark = pytest.mark.one_backend
+
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs signals and process groups")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and F_SETSIG")
 

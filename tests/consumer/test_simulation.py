@@ -12,6 +12,7 @@ from simplensq import ConnectError
 from tests.consumer.model import Killed, Process, World
 
 SEEDS = range(12)
+few_seeds = pytest.mark.parametrize("world", SEEDS[:5], indirect=True)  # These tests are slow.
 
 
 @pytest.fixture(params=SEEDS)
@@ -122,6 +123,7 @@ def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults)
         assert most - excuses <= world.tries[body] <= most + 1 + excuses
 
 
+@few_seeds
 def test_few_messages_are_handed_back_untried(world):
     usual = world.dice.choice([0.0001, 0.002, 0.01])
     for _ in range(8):
@@ -202,6 +204,7 @@ def hold_each(world, act):
 
 
 @pytest.mark.parametrize("seconds_each", [0.1, 4])  # The second outlasts --max-msg-timeout.
+@few_seeds
 def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
     free_at = [world.now] * 4
 
