@@ -40,10 +40,9 @@ def check_source(given: Servers, topic: str, channel: str) -> None:
         terminal.report(f"{found.deferred} deferred message(s) cannot be read until they are due")
 
 
-def report_new_topic(given: Servers, topic: str) -> None:
+def is_new_topic(given: Servers, topic: str) -> bool:
     stats = _stats(given, topic)
-    if not (stats.errors or stats.topics):
-        terminal.report(f"no nsqd has topic {topic!r} yet, so it is created")
+    return not (stats.errors or stats.topics)
 
 
 def _stats(given: Servers, topic: str) -> ClusterStats:

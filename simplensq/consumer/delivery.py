@@ -189,8 +189,9 @@ class Delivery:
             status = self._explain_wait(now)
 
         # While acknowledgements are likely, a timer collects them, so they need not wake us.
-        is_active = now < self._active_at + _ACK_DELAY and status is not Status.STALLED
-        is_active = is_active or bool(buffer.messages)
+        # Beside busy threads, the loop may wait for the GIL many times as long as a turn takes.
+        active_for = _ACK_DELAY + 10 * self.allocator.lag
+        is_active = now < self._active_at + active_for and status is not Status.STALLED
         self._acks.wake_on_next(not (is_active and table))
         if is_active and table:
             buffer.wake_on_wait = self.allocator.is_short or not self._prefetch.depth

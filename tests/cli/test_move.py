@@ -31,7 +31,7 @@ def test_it_moves_everything_or_a_count(run, cluster, topic):
     move = "move", topic, "c", "--to", f"{topic}.new", QUICK
     first = run(*move, "-n", 7, *both(cluster))
     assert first.out == b"moved: 7\n"
-    assert f"no nsqd has topic '{topic}.new' yet" in first.complaint
+    assert f"no nsqd had topic '{topic}.new'" in first.complaint
     assert run(*move, *both(cluster)) == (b"moved: 2994\n", "")
     assert sorted(drain(direct(cluster), f"{topic}.new")) == sorted(bodies)
     assert not +totals(cluster, topic)

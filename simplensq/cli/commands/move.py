@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         _refuse_endless_move(source, destination, args.topic)
     with source.client() as reader, destination.client() as writer:
         names.check_source(source, args.topic, args.channel)
-        names.report_new_topic(destination, args.to)
+        is_new = names.is_new_topic(destination, args.to)
         with closing(_Mover(writer, args)) as mover:
             try:
                 mover.move_all(reader)
@@ -59,6 +59,8 @@ def run(args: argparse.Namespace) -> None:
                 failure = _explain(error, destination is source)
                 raise failure.adding(f"{mover.moved} moved") from None
     output.print(f"moved: {mover.moved}")
+    if is_new and mover.moved:
+        terminal.report(f"no nsqd had topic {args.to!r}, so it has been created")
     if mover.unchanged:
         terminal.report(f"{mover.unchanged} message(s) were not records, and were moved unchanged")
     if mover.left:
