@@ -18,7 +18,7 @@ demo: $(INSTALLED)
 
 # The tests mostly wait for timers, so they gain from more workers than there are cores.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses=8 --dist=worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=6 --dist=worksteal $(ARGS)
 
 # Each worker brings up its own copy of docker-compose.yml on free ports, and takes it down again.
 integration: $(INSTALLED)

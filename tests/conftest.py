@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,7 @@ _backends_run = set()
 _serial = itertools.count()
 
 
+@cache  # Asking Docker again for each test function would take seconds.
 def _backends(config):
     """The one asked for, or else those that are here and start in a moment."""
     if (chosen := config.getoption("nsq_backend")) != "auto":

@@ -7,8 +7,6 @@ import time
 
 from simplensq import Client, Subscription
 
-_hoard = []
-
 
 def finish_unhandled():
     loop = Subscription.__iter__
@@ -39,11 +37,11 @@ def overrun_deadline():
 
 
 def _leak(make):
-    finish, calls = Client.finish, itertools.count()
+    finish, calls, leaked = Client.finish, itertools.count(), []
 
     def leaky_finish(nsq, message_id):
-        if next(calls) % 10 == 0 and len(_hoard) < 500:
-            _hoard.append(make())
+        if next(calls) % 10 == 0 and len(leaked) < 500:
+            leaked.append(make())
         finish(nsq, message_id)
 
     Client.finish = leaky_finish

@@ -21,18 +21,20 @@ def test_a_short_run_loses_nothing(backend, record_property):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "complaint"),
+    "complaints",
     [
-        ("finish-unhandled", "never handled"),
-        ("confirm-unsent", "never handled"),
-        ("overrun-deadline", "close overran"),
-        ("leak-descriptors", "descriptors"),
-        ("leak-threads", "threads"),
-        ("leak-memory", "mebibytes"),
+        {"finish-unhandled": "never handled", "overrun-deadline": "close overran"},
+        {
+            "confirm-unsent": "never handled",
+            "leak-descriptors": "descriptors",
+            "leak-threads": "threads",
+            "leak-memory": "mebibytes",
+        },
     ],
+    ids=",".join,
 )
-def test_a_broken_client_fails_the_verdict(sabotage, complaint, capsys):
-    status = main(["--backend=embedded", "--messages=2000", "--calm", f"--sabotage={sabotage}"])
+def test_a_broken_client_fails_the_verdict(complaints, capsys):
+    status = main(["--backend=embedded", "--messages=2000", "--calm", "--sabotage", *complaints])
     report = capsys.readouterr().out
     assert status == 1, report
-    assert complaint in report.partition("FAILED")[2], report
+    assert all(each in report.partition("FAILED")[2] for each in complaints.values()), report

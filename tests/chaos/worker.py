@@ -84,8 +84,8 @@ CALLS = {
 
 def main(role, job, client, ca_file, tally, sabotage):
     logging.basicConfig(level=logging.ERROR)  # Anything on stderr fails the run.
-    if sabotage:
-        SABOTAGES[sabotage]()
+    for name in sabotage or ():
+        SABOTAGES[name]()
     stopwatch = Stopwatch(sys.stdout)
     nsq = simplensq.Client(tls=ssl.create_default_context(cafile=ca_file), **client, **TIMERS)
     {"publisher": publish, "consumer": consume}[role](nsq, Tally(tally), stopwatch, **job)
