@@ -1,6 +1,5 @@
 """Fixtures. A test that needs a server runs once on each backend chosen for the run."""
 
-import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -38,10 +37,6 @@ def pytest_generate_tests(metafunc):
         count = 1 if metafunc.definition.get_closest_marker("one_backend") else None
         backends = _backends(metafunc.config)[:count]
         metafunc.parametrize("backend", backends, indirect=True, scope="session")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection of garbage looks through all the test items.
 
 
 def pytest_runtest_logreport(report):

@@ -34,11 +34,14 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
-        pickled = b""
+        """Keep as much as possible. An exception here would be taken for a crash."""
+        pickled, text, trace = b"", "", "(its traceback could not be formatted)"
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        trace = "".join(traceback.format_exception(error))
-        return cls(pickled, type(error).__name__, str(error), trace, isinstance(error, Reject))
+        with suppress(Exception):
+            text = str(error)
+            trace = "".join(traceback.format_exception(error))
+        return cls(pickled, type(error).__name__, text, trace, isinstance(error, Reject))
 
     def exception(self) -> BaseException:
         """Return the exception or, failing that, one with the same name and text."""

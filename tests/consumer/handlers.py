@@ -20,6 +20,11 @@ class Reworded(Exception):
         super().__init__(f"no {field}")
 
 
+class Unprintable(Exception):
+    def __str__(self):
+        raise NotImplementedError
+
+
 def note(folder, name):
     with open(os.path.join(folder, name), "a") as file:
         print(os.getpid(), file=file)
@@ -73,5 +78,6 @@ ACTIONS = {
     "kill": lambda: os.kill(os.getpid(), 9),
     "raise": lambda: fail(KeyError("tea")),
     "unpicklable": lambda: fail(Unpicklable("name", threading.Lock())),
+    "unprintable": lambda: fail(Unprintable()),
     "reworded": lambda: fail(Reworded("name")),
 }

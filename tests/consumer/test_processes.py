@@ -77,7 +77,7 @@ def is_running(pid):
 
 
 def test_each_failure_is_charged_to_its_own_message(cluster, topic, tmp_path, caplog):
-    bad = ["hang", "touch", "exit", "kill", "raise", "unpicklable", "reworded"]
+    bad = ["hang", "touch", "exit", "kill", "raise", "unpicklable", "unprintable", "reworded"]
     good = ["slow 1", "slow 2", *map(str, range(40))]
     nsq, dead = direct(cluster), []
     nsq.publish_many(topic, [*good[:2], *bad, *good[2:]])
@@ -96,6 +96,7 @@ def test_each_failure_is_charged_to_its_own_message(cluster, topic, tmp_path, ca
         "exit": "ChildProcessError: the worker process exited with code 3",
         "raise": "KeyError: 'tea'",
         "unpicklable": "Unpicklable: no name",
+        "unprintable": "Unprintable: ",
         "reworded": "Reworded: no name",
     }
     assert any(isinstance(each.error, KeyError) for each in dead)
