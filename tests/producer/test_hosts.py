@@ -36,7 +36,8 @@ def test_a_fork_that_runs_no_hook_shares_nothing(make_cluster, topic):
             lambda: next(nsq.subscribe(topic + ".in", "c")).finish(),
             nsq.close,
         ]
-        time.sleep(0.1)
+        while len(os.listdir("/proc/self/task")) > 1:  # Python itself needs this before a raw fork.
+            time.sleep(0.01)
         for first in firsts:
             if ctypes.PyDLL(None).fork() == 0:
                 first()

@@ -100,6 +100,6 @@ def output_of(process, returncode=0, timeout=60):
         out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         process.kill()
-        raise AssertionError(f"it hung: {process.communicate()}") from None
+        raise AssertionError(f"it hung: {process.communicate(timeout=10)}") from None
     assert process.returncode == returncode, err
     return out
