@@ -54,7 +54,7 @@ class Watch:
         self._needs_durable_channel = needs_durable_channel
         self._began_at = math.inf  # In whole seconds, as nsqd reports its own start.
         self._cleared: set[str] = set()  # These nodes had no backlog at risk at the start.
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str, bool]] = set()
 
     def begin(self) -> None:
         """Raise :class:`BacklogError` if any node that is up is unsafe, or cannot be checked."""
@@ -75,7 +75,7 @@ class Watch:
         if risk := self._find_risk(node, topic.__eq__):
             if not node.stats and not self._accepts_connections(node):
                 raise BacklogError(f"nsqd {address} cannot be reached")
-            self._warn_once(address, topic, risk)
+            self._warn_once(node, topic, risk)
             raise BacklogError(risk)
 
     def find_safe_nodes(self) -> tuple[list[str], Sequence[NSQError]]:
@@ -83,7 +83,7 @@ class Watch:
         stats, safe = self._admin.stats(self._name), []
         for node in stats.nodes:
             if risk := self._find_risk(node, self._is_watched):
-                self._warn_once(node.tcp_address, "", risk)
+                self._warn_once(node, "", risk)
             elif node.stats and any(self._is_watched(topic.name) for topic in node.stats.topics):
                 safe.append(node.tcp_address)
         # If there are nodes, a lookupd that is down puts nothing at risk.
@@ -112,9 +112,10 @@ class Watch:
                 )
         return None
 
-    def _warn_once(self, address: str, topic: str, risk: str) -> None:
-        if (address, topic) not in self._warned:
-            self._warned.add((address, topic))
+    def _warn_once(self, node: NodeStatus, topic: str, risk: str) -> None:
+        """A node that is starting cannot be checked yet. That must not hide a later reason."""
+        if (key := (node.tcp_address, topic, node.stats is None)) not in self._warned:
+            self._warned.add(key)
             log.warning("not watching for now: %s; %s", risk, self._advice)
 
     def _accepts_connections(self, node: NodeStatus) -> bool:

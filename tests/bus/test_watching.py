@@ -76,4 +76,4 @@ def test_a_node_met_later_is_left_out_until_it_is_safe(make_cluster, make_bus, t
     eventually(lambda: len(late.admin.stats(topic).topic(topic).channels) == 2)
     direct(cluster, 1).publish(topic, '"new"')
     assert eventually(lambda: values) == ["new"]
-    assert caplog.text.count("not watching for now") == 1
+    assert caplog.text.count("has no durable channel") == 1
