@@ -69,9 +69,10 @@ def close_at_exit(item: _Closeable) -> None:
 def hook_worker_exit() -> None:
     """Join the exit list of a multiprocessing child, which starts empty and replaces atexit."""
     global _exit_hook
-    util = sys.modules.get("multiprocessing.util")
-    if util is not None and _exit_hook is None:
-        _exit_hook = util.Finalize(None, _close_all, exitpriority=0)
+    # Another thread may be in the middle of importing that module.
+    finalize = getattr(sys.modules.get("multiprocessing.util"), "Finalize", None)
+    if finalize is not None and _exit_hook is None:
+        _exit_hook = finalize(None, _close_all, exitpriority=0)
 
 
 def _reset_all() -> None:

@@ -104,6 +104,15 @@ def test_descriptors_above_1024_and_many_cycles_leak_nothing(make_cluster, topic
     assert not +totals(cluster, topic)
 
 
+def test_a_thread_may_start_while_multiprocessing_is_half_imported(make_cluster, topic):
+    cluster = make_cluster()
+    run(cluster, topic, """
+        sys.modules["multiprocessing.util"] = type(sys)("multiprocessing.util")
+        nsq.publish_many(topic, iter([b"x"]))
+    """)  # fmt: skip
+    assert stored(cluster.nsqds[0], topic) == 1
+
+
 def test_fifty_nodes(make_cluster, backend, topic):
     if backend == "docker":
         pytest.skip("fifty containers take too long to start")
