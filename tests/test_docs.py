@@ -30,7 +30,8 @@ simplensq.Client.subscribe = functools.partialmethod(simplensq.Client.subscribe,
 PRELUDE = """
 import simplensq
 nsq = simplensq.Client(lookupd="localhost:4161")
-nsq.publish("orders", b"waiting")
+if __name__ == "__main__":  # Worker processes import this too.
+    nsq.publish("orders", b"waiting")
 handle = print
 """
 
