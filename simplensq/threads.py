@@ -31,10 +31,14 @@ _T = TypeVar("_T")
 _LONGEST_WAIT = 0.25
 
 
+def is_green() -> bool:
+    """Tell whether gevent or the like has replaced threads, so that they all share a real one."""
+    return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
+
+
 def wait_for(queue: SimpleQueue[_T], deadline: float = math.inf) -> _T:
     """Return the next item, or raise ``Empty`` at the deadline."""
-    is_green = not isinstance(_thread.start_new_thread, BuiltinFunctionType)
-    if is_green and isinstance(queue.get, BuiltinFunctionType):
+    if is_green() and isinstance(queue.get, BuiltinFunctionType):
         return _poll(queue, deadline)
     while (left := deadline - monotonic()) > _LONGEST_WAIT:
         try:

@@ -271,9 +271,10 @@ class Consumer(Handler):
                 self._use(target, transport, now)
             ending.forget_losses_on_stopped_nodes()
 
-        for window in delivery.plan(now, self._ioloop.lag):
+        for window in delivery.plan(now, self._ioloop.lag.mean):
             if window in self._connections:
                 self._unwritten[self._connections[window]] = None
+        self.next_read_at = delivery.allocator.next_read_at
         while self._unwritten:
             self._write(self._unwritten.popitem()[0], now)
 

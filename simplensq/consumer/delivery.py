@@ -15,6 +15,7 @@ from simplensq.consumer.backoff import FailureBackoff
 from simplensq.consumer.buffer import Buffer, Entry, Reader, Signal, Wait
 from simplensq.consumer.connection import Connection
 from simplensq.consumer.in_flight import Arrival, InFlight
+from simplensq.consumer.lag import GIL_CONTENTION
 from simplensq.consumer.options import Options
 from simplensq.consumer.prefetch import Prefetch
 from simplensq.consumer.rdy import Allocator, Demand, Window
@@ -25,7 +26,6 @@ from simplensq.wire import frames, names
 _ACK_DELAY = 0.03  # Acknowledgements go out with the next turn, which comes at least this soon.
 _BUFFER_SIZE = 64 << 20
 _BUFFER_COUNT = 100_000
-_GIL_CONTENTION = 0.02  # A turn takes this many seconds only if it waits for other threads.
 _PACE_INTERVAL = 0.04
 _SUSPECT_ALONE = 1.0  # Seconds for which other workers get no message while a suspect is running.
 
@@ -372,7 +372,7 @@ class Delivery:
         is_unused_prefetch = not all(each.is_surplus or each.is_stale for _, each in entries)
         # Busy threads can keep a quick loop from the GIL for seconds. That is no slow job.
         has_job = any(reader.in_hand for reader in self._readers)
-        is_slow = has_job or self.allocator.lag < _GIL_CONTENTION
+        is_slow = has_job or self.allocator.lag < GIL_CONTENTION
         if is_unused_prefetch and self._readers and is_slow and not is_ending:
             self._prefetch.handed_back()
 

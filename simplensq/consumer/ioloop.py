@@ -8,6 +8,7 @@ import math
 import selectors
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,13 +16,13 @@ from typing import TypeVar
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
+from simplensq.consumer.lag import Lag
 from simplensq.net.selector import make_selector
 
 _T = TypeVar("_T")
 
 _READ_SIZE = 1 << 20
 _LONGEST_SLEEP = 0.25  # A longer gap between two turns shows that the process was suspended.
-_LONGEST_LAG = 0.2
 
 
 class Handler:
@@ -29,6 +30,8 @@ class Handler:
 
     due = math.inf
     """When it needs its next turn, if nothing happens before."""
+    next_read_at = -math.inf
+    """Its sockets are not worth reading before this."""
     _timer_at = math.inf  # The time of its entry in the loop's heap.
 
     def turn(self, now: float, ready: list[object]) -> float:
@@ -79,8 +82,7 @@ class IOLoop:
     def after_fork(self) -> None:
         self._close_selector()
         self.lock = threading.RLock()
-        self.lag = 0.0
-        """The mean seconds from a wake-up to the end of its turns, waits for the GIL included."""
+        self.lag = Lag()
         self.read_buffer = memoryview(b"")
         """Every connection reads into this buffer, and copies out what it got."""
         self._subscriptions: dict[Handler, None] = {}
@@ -161,10 +163,13 @@ class IOLoop:
     def _task_for(self, subscription: Handler) -> threads.Task | None:
         if subscription not in self:
             return None
+        self._woken_at = monotonic()
         self._task = self._task or threads.Task("io", self._run)
         return self._task
 
     def _run(self) -> None:
+        self.lag = Lag()
+        self.lag.record(monotonic() - self._woken_at)  # Starting this thread needed the GIL too.
         while True:
             try:
                 self._serve()
@@ -220,9 +225,11 @@ class IOLoop:
                 self._give_turn(handler, done_at, ready)
                 done_at = monotonic()
             if not is_timer_only:
-                lag = min(done_at - began_at, _LONGEST_LAG)
-                # Waits for the GIL are uneven: a few short ones do not show that they are over.
-                self.lag += (lag - self.lag) / (16 if lag < self.lag else 4)
+                self.lag.record(done_at - began_at)
+            # A pause must not delay another subscription, which may be waiting for a reply.
+            if turns and handler.next_read_at > done_at and len(self._subscriptions) == 1:
+                time.sleep(max(min(handler.next_read_at, handler.due) - done_at, 0))
+                done_at = self._woken_at = monotonic()  # The pause does not count as lag.
 
     def _give_turn(self, handler: Handler, now: float, ready: list[object]) -> None:
         try:
@@ -238,11 +245,11 @@ class IOLoop:
         """Return the earliest ``due``. A timer is moved only when it reaches the top."""
         timers = self._timers
         while timers:
-            time, _, handler = timers[0]
-            if time == handler._timer_at == handler.due:
-                return time
+            due, _, handler = timers[0]
+            if due == handler._timer_at == handler.due:
+                return due
             heapq.heappop(timers)
-            if time == handler._timer_at:
+            if due == handler._timer_at:
                 self._set_timer(handler)
         return math.inf
 

@@ -7,7 +7,8 @@ come in one read, and how long the first of them waits.
 
 **Size.** A connection gets as many free slots as messages arrive in a few milliseconds. That is one
 slot for a trickle, and thousands for a backlog. If the slots do not fill in time, all but one are
-taken back, which makes nsqd flush, and the connection is *idle*.
+taken back, which makes nsqd flush, and the connection is *idle*. With many busy connections, the
+timers alone would cause more reads than that, so the connections are then read together.
 
 **Sharing.** Connections that are short of slots wait in a queue, where those that were last found
 idle come later. The slot of an idle connection is unlikely to be used soon, so it counts against
@@ -155,6 +156,8 @@ class Allocator:
         """Seconds from deciding to ask for messages until they have been read, at most."""
         self.due = math.inf
         """When to call ``plan`` again, if nothing happens before."""
+        self.next_read_at = -math.inf
+        """No connection is worth reading before this."""
         self.is_blocked = False
         """Some connection cannot get a slot until a message is acknowledged."""
         self.has_been_idle = False
@@ -228,6 +231,11 @@ class Allocator:
         self._count_slots(window, max(window.slots - count, 0), is_idle=False)
         window.opened_at = window._queued_at = now
         self._queue[window] = None
+        if len(self._filling) > _LONGEST_STRETCH and self.lag < BATCH_TIME:
+            # The least slots are for messages that must not wait, and the others must not run out.
+            collecting = self._expected - self._least_slots * len(self._filling)
+            if collecting > 2 * self._total_size:
+                self.next_read_at = now + BATCH_TIME
 
     def acknowledged(self, window: Window, count: int) -> None:
         """Note that FIN or REQ is about to be sent for ``count`` messages."""

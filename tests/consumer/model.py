@@ -185,7 +185,7 @@ class Socket:
         self.served = -1
         self.on_readable = None
         self._buffered, self._received = [], bytearray()
-        self._opened_at = self._timer_used_at = self.world.now - 1
+        self.timer_began_at = self._timer_used_at = self.world.now - 1
         self._is_timer_set = self._has_ended = False
         node.clients.append(self)
         self.world.after(HEARTBEAT, self._beat)
@@ -235,7 +235,7 @@ class Socket:
             self._flush()
         elif not self._is_timer_set:  # The timer keeps one tick that it has missed.
             self._is_timer_set = True
-            tick = 0.025 - (self._timer_used_at - self._opened_at) % 0.025 + 1e-9
+            tick = 0.025 - (self._timer_used_at - self.timer_began_at) % 0.025 + 1e-9
             self.world.after(max(self._timer_used_at + tick - self.world.now, 0), self._tick)
 
     def _tick(self):
@@ -283,16 +283,17 @@ class Socket:
 class IOLoop:
     """It runs one consumer, and gives it turns as the real loop would."""
 
-    lag = 0.00005
     read_buffer = memoryview(bytearray(1 << 20))
 
     def __init__(self, world):
         self.lock = threading.RLock()
         self.consumer = None
+        self.lag = SimpleNamespace(mean=0.00005)
         self.turns = 0
         self._world = world
         self._ready = {}
         self._turn_at = math.inf
+        self._paused_until = -math.inf
 
     def __contains__(self, consumer):
         return consumer is self.consumer
@@ -311,7 +312,7 @@ class IOLoop:
         return True
 
     def wake(self, handler=None):
-        self._turn_in(WAKE_UP)
+        self._turn_in(max(self._paused_until - self._world.now, WAKE_UP))
 
     def watch(self, sock, handler, data, write):
         sock.on_readable = lambda: (self._ready.setdefault(data), self.wake())
@@ -328,7 +329,9 @@ class IOLoop:
         if time == self._turn_at and self.consumer:
             ready, self._ready, self._turn_at = list(self._ready), {}, math.inf
             self.turns += 1
-            due = self.consumer.turn(self._world.now, ready)
+            consumer = self.consumer
+            due = consumer.turn(self._world.now, ready)
+            self._paused_until = min(consumer.next_read_at, due)
             self._turn_in(max(due - self._world.now, WAKE_UP))
 
 

@@ -106,6 +106,19 @@ def test_several_busy_nodes_are_not_read_much_more_often_than_one(make_world):
     assert process.ioloop.turns < 1000
 
 
+@pytest.mark.parametrize("rate", [3000, 10_000])
+def test_many_busy_nodes_are_read_together(make_world, rate):
+    world = make_world(nodes=20)
+    process = Process(world)
+    world.run(0.01)
+    for node in world.nodes:  # Real connections are not opened at one moment.
+        node.clients[0].timer_began_at -= world.dice.uniform(0, 0.025)
+    publish_at_random(world, rate, 2)
+    assert world.is_all_done()
+    assert median(world.latencies()) < 0.02
+    assert process.ioloop.turns < 1500
+
+
 def test_the_tail_of_a_burst_is_flushed_within_milliseconds(make_world):
     world = make_world()
     Process(world)
@@ -114,13 +127,13 @@ def test_the_tail_of_a_burst_is_flushed_within_milliseconds(make_world):
     assert world.run(0.025, world.is_all_done)
 
 
-@pytest.mark.parametrize("peers", [1, 4])
-def test_a_peer_that_waits_for_each_reply_is_not_slowed(make_world, peers):
+@pytest.mark.parametrize(("peers", "nodes"), [(1, 1), (4, 1), (1, 20)])
+def test_a_peer_that_waits_for_each_reply_is_not_slowed(make_world, peers, nodes):
     def reply(body):
-        world.after(0.0003, partial(world.publish, 1))
+        world.after(0.0003, partial(world.publish, 1, len(world.published) % nodes))
         return 0, True
 
-    world = make_world()
+    world = make_world(nodes=nodes)
     Process(world, reply)
     world.publish(peers)
     world.run(2)

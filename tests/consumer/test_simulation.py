@@ -265,7 +265,7 @@ def test_a_rate_is_kept_and_nearly_reached_with_nothing_spare(world, rate):
 def test_a_loop_that_once_waits_long_for_the_gil_keeps_its_prefetch(monkeypatch):
     world = World(monkeypatch, 0, nodes=1, round_trip=0.1, msg_timeout=60, scan_interval=0.1)
     process = Process(world, workers=0)
-    process.ioloop.lag, process.consumer.buffer.quorum = 0.05, 1
+    process.ioloop.lag.mean, process.consumer.buffer.quorum = 0.05, 1
     waits = iter([0, 0, 0, 3])
 
     def resume():
