@@ -76,6 +76,11 @@ class ChannelStats:
     paused: bool
     clients: tuple[ClientStats, ...]
 
+    @property
+    def unfinished(self) -> int:
+        """Messages that are waiting, in flight or deferred."""
+        return self.depth + self.in_flight + self.deferred
+
 
 @dataclass(frozen=True)
 class TopicStats:

@@ -18,9 +18,9 @@ def test_every_node_counts_once_and_a_dead_one_is_named(run, make_cluster, topic
 
     table = run("stats", topic, *lookupd(cluster), *both(cluster)).out.decode()
     assert [" ".join(line.split()) for line in table.splitlines()] == [
-        "TOPIC CHANNEL DEPTH IN-FLIGHT DEFERRED CLIENTS MESSAGES REQUEUED TIMED-OUT PAUSED",
+        "TOPIC CHANNEL DEPTH IN-FLIGHT DEFERRED CLIENTS MESSAGES PAUSED REQUEUED TIMED-OUT",
         f"{topic} - 0 - - - 7 - - -",
-        f"{topic} c 7 0 0 0 7 0 0 1/2",
+        f"{topic} c 7 0 0 0 7 1/2 0 0",
         "",
         "NSQD HEALTH",
         *(f"{node.tcp_address} OK" for node in cluster.nsqds),

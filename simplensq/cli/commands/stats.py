@@ -32,10 +32,9 @@ _COUNTS = {
     "deferred": "DEFERRED",
     "clients": "CLIENTS",
     "messages": "MESSAGES",
-    "requeued": "REQUEUED",
-    "timed_out": "TIMED-OUT",
 }
 _RATES = {"in_rate": "IN/S", "out_rate": "OUT/S"}
+_TROUBLE = {"paused": "PAUSED", "requeued": "REQUEUED", "timed_out": "TIMED-OUT"}
 _NODES = {"address": "NSQD", "health": "HEALTH"}
 _CLIENT_NAMES = {
     "node": "NSQD",
@@ -111,7 +110,7 @@ def _format(report: Report, earlier: Report | None, args: argparse.Namespace) ->
         for topic in topics
         for entry in (topic, *topic["channels"])
     ]
-    counts = _COUNTS | (_RATES if args.watch else {}) | {"paused": "PAUSED"}
+    counts = _COUNTS | (_RATES if args.watch else {}) | _TROUBLE
     tables = [_table(rows, _NAMES, counts), _table(nodes, _NODES, {})]
     if args.clients:
         tables.append(_table(report.clients(), _NAMES | _CLIENT_NAMES, _CLIENT_COUNTS))
@@ -187,7 +186,7 @@ class Report:
             then = earlier._by_node.get(key, {}).get(node, now)
             if (new := now.message_count - then.message_count) >= 0:
                 came += new
-                went += max(new + _held(then) - _held(now), 0)
+                went += max(new + _unfinished(then) - _unfinished(now), 0)
         elapsed = self._at - earlier._at
         return {"in_rate": round(came / elapsed, 1), "out_rate": round(went / elapsed, 1)}
 
@@ -196,7 +195,5 @@ def _key(topic: TopicStats, each: _Counted) -> tuple[str, str]:
     return topic.name, "" if each is topic else each.name
 
 
-def _held(stats: _Counted) -> int:
-    return stats.depth + (
-        stats.in_flight + stats.deferred if isinstance(stats, ChannelStats) else 0
-    )
+def _unfinished(stats: _Counted) -> int:
+    return stats.unfinished if isinstance(stats, ChannelStats) else stats.depth
