@@ -208,9 +208,9 @@ class _SubscriptionObserver(Observer):
         self._read_stats = read_stats
         _subscriptions.open.add(self)
 
-    def closed(self, stats: Stats) -> None:
+    def closed(self) -> None:
+        self.read()
         self._read_stats = None
-        self._add_to_totals(stats)
 
     def read(self) -> tuple[_Key, Stats] | None:
         if (read_stats := self._read_stats) is None:

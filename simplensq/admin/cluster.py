@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from simplensq import checks, threads
 from simplensq.admin.answers import HTTPSRequired
 from simplensq.admin.records import ClusterStats, NodeStatus, add_up
-from simplensq.admin.servers import LookupdAdmin, NsqdAdmin
+from simplensq.admin.servers import LookupdAdmin, NsqdAdmin, make_admin
 from simplensq.clock import monotonic
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError
 from simplensq.net import addresses
@@ -236,13 +236,7 @@ class ClusterAdmin:
 
     def _lookupds(self) -> list[LookupdAdmin]:
         return [
-            LookupdAdmin(
-                url,
-                timeout=self.timeout,
-                tls=self._lookupd_tls if url.startswith("https") else None,
-                token=self._token,
-                ip=member.host,
-            )
+            make_admin(LookupdAdmin, url, member.host, self.timeout, self._lookupd_tls, self._token)
             for url in self._lookupd_urls
             for member in self._resolver.members(addresses.of_url(url))
         ]
@@ -258,13 +252,13 @@ class ClusterAdmin:
         try:
             if candidate.is_guess and candidate.tcp and candidate.tcp.is_unix:
                 raise ConnectError("a Unix socket does not show where nsqd's HTTP port is")
-            admin = self._nsqd_admin(candidate.http, candidate.ip)
+            admin = make_admin(NsqdAdmin, candidate.http, candidate.ip, self.timeout, self._tls)
             host = urlsplit(addresses.http(candidate.http, 0)).hostname or ""
             try:
                 info = admin.info()
             except HTTPSRequired as refusal:
                 url = f"https://{Address(host, refusal.https_port)}"
-                admin = self._nsqd_admin(url, candidate.ip)
+                admin = make_admin(NsqdAdmin, url, candidate.ip, self.timeout, self._tls)
                 info = admin.info()
             if type(port := info.get("tcp_port")) is not int:
                 raise ProtocolError(f"{admin.url} is not an nsqd; give nsqlookupd as lookupd")
@@ -278,10 +272,6 @@ class ClusterAdmin:
                 )
             raise
         return _Node(str(tcp), admin, repr([info.get(key) for key in _IDENTITY]))
-
-    def _nsqd_admin(self, url: str, ip: str | None) -> NsqdAdmin:
-        tls = self._tls if url.startswith("https") else None
-        return NsqdAdmin(url, timeout=self.timeout, tls=tls, ip=ip)
 
     def _reachable(self, advertised: str) -> Address:
         address = addresses.tcp(advertised)

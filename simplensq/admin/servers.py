@@ -18,6 +18,7 @@ from simplensq.net.http import Endpoint
 from simplensq.wire import names
 
 _T = TypeVar("_T")
+_A = TypeVar("_A", bound="_Admin")
 
 
 class _Admin:
@@ -188,6 +189,19 @@ class LookupdAdmin(_Admin):
         if faults:
             _warn_once(self.url, len(faults), faults[0])
         return usable, faults
+
+
+def make_admin(
+    kind: type[_A],
+    url: str,
+    ip: str | None,
+    timeout: float,
+    tls: ssl.SSLContext | None,
+    token: str | None = None,
+) -> _A:
+    """Make the object for one server of a cluster, in which only some servers may use HTTPS."""
+    tls = tls if url.startswith("https") else None
+    return kind(url, timeout=timeout, tls=tls, token=token, ip=ip)
 
 
 def _checked(**named: str) -> dict[str, str]:

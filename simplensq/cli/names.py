@@ -5,18 +5,10 @@ The checks need HTTP. They are skipped if some node cannot be asked.
 
 from __future__ import annotations
 
-from simplensq.admin import ClusterStats
 from simplensq.cli import terminal
 from simplensq.cli.failures import Exit, Failure
 from simplensq.cli.servers import Servers
-from simplensq.wire import names
-
-_TIMEOUT = 1.0  # A firewall in front of the HTTP port must not hold up the work for long.
-
-
-def check_durable(kind: str, name: str) -> None:
-    if names.check(kind, name).endswith(names.EPHEMERAL):
-        raise Failure(Exit.USAGE, f"{kind} {name!r} is ephemeral, so nsqd may drop its messages")
+from simplensq.wire.names import check_durable
 
 
 def check_source(given: Servers, topic: str, channel: str) -> None:
@@ -26,7 +18,7 @@ def check_source(given: Servers, topic: str, channel: str) -> None:
     """
     check_durable("topic", topic)
     check_durable("channel", channel)
-    if (stats := _stats(given, topic)).errors:
+    if (stats := given.quick_stats(topic)).errors:
         return
     if (total := stats.topic(topic)) is None:
         raise Failure(Exit.REFUSED, f"no nsqd has topic {topic!r}")
@@ -41,9 +33,5 @@ def check_source(given: Servers, topic: str, channel: str) -> None:
 
 
 def is_new_topic(given: Servers, topic: str) -> bool:
-    stats = _stats(given, topic)
+    stats = given.quick_stats(topic)
     return not (stats.errors or stats.topics)
-
-
-def _stats(given: Servers, topic: str) -> ClusterStats:
-    return given.admin(timeout=min(given.timeout, _TIMEOUT)).stats(topic)

@@ -17,7 +17,7 @@ from simplensq.settings import add_environment
 if TYPE_CHECKING:
     import ssl
 
-    from simplensq.admin import ClusterAdmin
+    from simplensq.admin import ClusterAdmin, ClusterStats
 
 _DEFAULTS = """\
 Repeat an address option, or put commas between its addresses. With none of the three, the
@@ -33,6 +33,7 @@ Without these, the messages stay in the same cluster. Another cluster gets the s
 but not the secret or the lookupd token.
 """
 _MAX_SECRET = 1 << 20
+_QUICK_TIMEOUT = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -136,6 +137,10 @@ class Servers:
             lookupd_tls=self._lookupd_tls(),
             lookupd_token=self._lookupd_token,
         )
+
+    def quick_stats(self, topic: str) -> ClusterStats:
+        """Ask for an optional check. A firewall at the HTTP port must not hold up the work."""
+        return self.admin(min(self.timeout, _QUICK_TIMEOUT)).stats(topic)
 
     def _lookupd_tls(self) -> ssl.SSLContext | None:
         if "https://" not in str(self.lookupd).lower():

@@ -432,7 +432,7 @@ class Consumer(Handler):
         while self._stats_requests:
             self._stats_requests.popleft().put(self.read_stats())
         if phase is Phase.CLOSED:
-            self.observer.closed(self.read_stats())
+            self.observer.closed()
             self._closed.put(None)
 
     def _state(self, now: float, is_busy: bool) -> State:

@@ -20,5 +20,5 @@ class Observer:
     def opened(self, read_stats: Callable[[], Stats]) -> None:
         pass
 
-    def closed(self, stats: Stats) -> None:
-        """Take the final counts. The I/O thread calls this."""
+    def closed(self) -> None:
+        """Read the stats for the last time. The I/O thread calls this."""

@@ -94,6 +94,4 @@ def _check_dead_letter(dead_letter: object) -> str | None:
     if not isinstance(topic, str):
         checks.function("dead_letter", topic, "a topic, a DeadLetterTopic or a function")
         return None
-    if names.check("dead_letter", topic).endswith(names.EPHEMERAL):
-        raise ValueError(f"dead_letter {topic!r} is ephemeral, so nsqd may drop messages")
-    return topic
+    return names.check_durable("dead_letter", topic)

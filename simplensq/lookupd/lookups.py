@@ -58,24 +58,25 @@ class Lookups(Generic[_T]):
 
     def _update_sources(self) -> None:
         """Have one source for each server that the URLs stand for."""
-        settings, sources = self._settings, {}
-        for url in settings.lookupds:
+        sources = {}
+        for url in self._settings.lookupds:
             given = addresses.of_url(url)
             for member in self._resolver.members(given):
                 source = self._known.get((url, member))
                 if source is None:
-                    admin = threads.import_module("simplensq.admin").LookupdAdmin(
-                        url,
-                        timeout=settings.timeout,
-                        tls=settings.lookupd_tls if url.startswith("https") else None,
-                        token=settings.lookupd_token,
-                        ip=member.host,
-                    )
+                    admin = self._make_admin(url, member)
                     source = self._known.setdefault((url, member), _Source(admin, given))
                 sources[url, member] = source
         for key in self._known.copy().keys() - sources.keys():
             self._known.pop(key, None)
         self._sources = list(sources.values())
+
+    def _make_admin(self, url: str, member: Address) -> LookupdAdmin:
+        threads.import_module("simplensq.admin")
+        from simplensq.admin.servers import LookupdAdmin, make_admin
+
+        tls, token = self._settings.lookupd_tls, self._settings.lookupd_token
+        return make_admin(LookupdAdmin, url, member.host, self._timeout, tls, token)
 
     def ask(self, question: Callable[[LookupdAdmin], _T], since: float = math.inf) -> None:
         """Ask each lookupd on a thread of its own, unless it is busy or was asked ``since``."""

@@ -60,7 +60,7 @@ class OldTopics:
 
 
 def _count_messages(topic: TopicStats) -> int:
-    return topic.depth + sum(each.depth + each.in_flight + each.deferred for each in topic.channels)
+    return topic.depth + sum(each.unfinished for each in topic.channels)
 
 
 def _empty(nsqd: NsqdNode, topic: TopicStats) -> None:

@@ -25,7 +25,7 @@ def is_drained(topics: Mapping[str, TopicStats | None], channel: str) -> bool:
     return (
         bool(channels)
         and not any(topic.depth for topic in found)
-        and not any(stats.depth or stats.in_flight or stats.deferred for stats in channels)
+        and not any(stats.unfinished for stats in channels)
     )
 
 

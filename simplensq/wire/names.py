@@ -33,6 +33,13 @@ def check(kind: str, name: str) -> str:
     return str.__str__(name)  # A str-based Enum member would format as "Class.MEMBER".
 
 
+def check_durable(kind: str, name: str) -> str:
+    """Do the same for a name under which messages must not be lost."""
+    if check(kind, name).endswith(EPHEMERAL):
+        raise ValueError(f"{kind} {name!r} is ephemeral, so nsqd may drop its messages")
+    return name
+
+
 class Topics:
     """Which topics a subscription reads: names, and patterns over dot-separated names."""
 

@@ -16,6 +16,7 @@ from simplensq.cli.arguments import count, seconds, word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.output import Output
 from simplensq.dead_letters import unwrap
+from simplensq.wire.names import check_durable
 
 EXAMPLES = """
   simplensq move orders.dead replay --to orders --unwrap
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     source, output = servers.Servers(args), Output()
     destination = source.destination(args)
-    names.check_durable("topic", args.to)
+    check_durable("topic", args.to)
     if args.to == args.topic and args.count is None:
         _refuse_endless_move(source, destination, args.topic)
     with source.client() as reader, destination.client() as writer:
@@ -128,10 +129,13 @@ def _explain(error: BaseException, is_same_cluster: bool) -> Failure:
 def _refuse_endless_move(source: servers.Servers, destination: servers.Servers, topic: str) -> None:
     """Go on only if the two clusters are shown to have no node in common."""
     advice = "give -n to move a fixed number of messages"
+    endless = Failure(Exit.USAGE, f"this would feed {topic!r} into itself without end; {advice}")
+    if destination is source:
+        raise endless
     sources, destinations = (each.admin().stats(topic) for each in (source, destination))
     identities = {node.identity for node in sources.nodes if node.identity}
-    if destination is source or any(node.identity in identities for node in destinations.nodes):
-        raise Failure(Exit.USAGE, f"this would feed {topic!r} into itself without end; {advice}")
+    if any(node.identity in identities for node in destinations.nodes):
+        raise endless
     if errors := sources.errors or destinations.errors:
         failure = explain(errors[0])
         (reason,) = (failure if sources.errors else servers.about_destination(failure)).lines

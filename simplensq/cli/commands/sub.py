@@ -19,8 +19,6 @@ EXAMPLES = """
   simplensq sub orders archive --json --idle-timeout 5 >> orders.jsonl
 """
 
-_CHECK_TIMEOUT = 0.5
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topic", type=word, metavar="TOPIC")
@@ -54,6 +52,6 @@ def run(args: argparse.Namespace) -> None:
 
 def _warn_if_never_used(given: servers.Servers, topic: str) -> None:
     """Subscribing creates the topic, so without lookupd only its counts can show a wrong name."""
-    stats = given.admin(timeout=min(given.timeout, _CHECK_TIMEOUT)).stats(topic)
+    stats = given.quick_stats(topic)
     if not (stats.errors or any(each.message_count or each.depth for each in stats.topics)):
         log.warning("no nsqd has had a message for %s since it started. Check the name", topic)
