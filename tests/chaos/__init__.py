@@ -7,14 +7,14 @@ are uneven: a few are slow, and a few fail once. One publisher has a spool: none
 fail, and what it spools counts as confirmed.
 
 The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,
-and of a consumer), then mends them and times the recovery. The seed fixes the faults, their
-victims and their lengths; where each lands in the traffic is up to the scheduler.
+and of a consumer), then ends them and times the recovery. The seed determines the faults, their
+targets and their lengths; which messages each one hits is up to the scheduler.
 
 nsqd 1.3.0 can lose messages by itself, in two ways that are kept out of the verdict:
 
 * Killed, it loses its memory queues and what is in flight, although it has confirmed them. So
   before a kill, the run waits until all that is confirmed has been handled. What is confirmed from
-  then until the recovery is counted apart. Delivery must still resume on every connection.
+  then until the recovery is counted separately. Delivery must still resume on every connection.
 * On SIGTERM it closes its connections and saves its queues, but does not wait for the goroutines
   that served them. A message that one of those has taken from the queue and not yet marked as in
   flight, or taken out of flight for a REQ or a TOUCH, is in neither place and is not saved. So

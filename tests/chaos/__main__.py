@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from tests.chaos.bugs import BUGS
 from tests.chaos.run import run
-from tests.chaos.sabotage import SABOTAGES
 
 
 def main(arguments=None):
@@ -15,9 +15,7 @@ def main(arguments=None):
         "--backend", default="auto", choices=["auto", "binary", "docker", "embedded"]
     )
     parser.add_argument("--calm", action="store_true", help="inject no fault")
-    parser.add_argument(
-        "--sabotage", nargs="+", choices=SABOTAGES, help="break the client on purpose"
-    )
+    parser.add_argument("--bugs", nargs="+", choices=BUGS, help="break the client on purpose")
     outcome = run(**vars(parser.parse_args(arguments)))
     print(outcome.report())
     return 1 if any(outcome.failures()) else 0

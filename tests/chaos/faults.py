@@ -1,10 +1,10 @@
-"""The faults. Each is a context manager: entering breaks something, and leaving mends it."""
+"""The faults. Each is a context manager: entering breaks something, and leaving fixes it."""
 
 import signal
 import time
 from contextlib import ExitStack, contextmanager
 
-from tests.chaos.stage import topic_stats, wait_until
+from tests.chaos.deployment import topic_stats, wait_until
 from tests.chaos.worker import CHANNEL, TIMERS
 
 
@@ -16,69 +16,69 @@ def _stopped(node):
 
 
 @contextmanager
-def nsqd_restarted(stage, dice):
-    """The package's docstring says why its connections go first."""
-    node = dice.choice(stage.cluster.nsqds)
-    with stage.gates[node].shut():
+def nsqd_restarted(deployment, rng):
+    """The node's connections are cut before it stops. The package's docstring says why."""
+    node = rng.choice(deployment.cluster.nsqds)
+    with deployment.relays[node].refusing():
         wait_until(lambda: not topic_stats(node).channel(CHANNEL).clients, "nsqd kept a consumer")
         with _stopped(node):
             yield
 
 
 @contextmanager
-def nsqd_killed(stage, dice):
-    node = dice.choice(stage.cluster.nsqds)
+def nsqd_killed(deployment, rng):
+    node = rng.choice(deployment.cluster.nsqds)
     node.kill()
     yield
     node.start()
 
 
 @contextmanager
-def nsqd_frozen(stage, dice):
-    node = dice.choice(stage.cluster.nsqds)
+def nsqd_frozen(deployment, rng):
+    node = rng.choice(deployment.cluster.nsqds)
     node.freeze()
     yield
     node.thaw()
 
 
-def relay_stalled(stage, dice):
-    return stage.gates[dice.choice(stage.cluster.nsqds)].stalled()
+def relay_stalled(deployment, rng):
+    return deployment.relays[rng.choice(deployment.cluster.nsqds)].stalled()
 
 
 @contextmanager
-def all_relays_cut(stage, dice, timeouts=1):
-    """It outlasts the timeout, so that publishers are told what is unconfirmed, or spool it."""
+def all_relays_cut(deployment, rng, timeouts=1):
+    """The cut outlasts the timeout, so that publishers get an error or use their spool."""
     with ExitStack() as stack:
-        for node in stage.cluster.nsqds:
-            stack.enter_context(stage.gates[node].shut())
-        mend_at = time.monotonic() + timeouts * TIMERS["timeout"] + 0.3
+        for node in deployment.cluster.nsqds:
+            stack.enter_context(deployment.relays[node].refusing())
+        end_at = time.monotonic() + timeouts * TIMERS["timeout"] + 0.3
         yield
-        time.sleep(max(mend_at - time.monotonic(), 0))
+        time.sleep(max(end_at - time.monotonic(), 0))
 
 
-def long_total_outage(stage, dice):
+def long_total_outage(deployment, rng):
     """It lasts 6 s in a short run and 30 s in a full one."""
-    return all_relays_cut(stage, dice, timeouts=3 * stage.rate // 2000)
+    return all_relays_cut(deployment, rng, timeouts=3 * deployment.rate // 2000)
 
 
-def lookupd_stopped(stage, dice):
-    return _stopped(dice.choice(stage.cluster.lookupds))
+def lookupd_stopped(deployment, rng):
+    return _stopped(rng.choice(deployment.cluster.lookupds))
 
 
 @contextmanager
-def all_lookupds_stopped(stage, dice):
-    first, second = stage.cluster.lookupds
+def all_lookupds_stopped(deployment, rng):
+    first, second = deployment.cluster.lookupds
     with _stopped(first), _stopped(second):
         yield
 
 
-def lookupd_hung(stage, dice):
-    return stage.gates[dice.choice(stage.cluster.lookupds)].stalled()
+def lookupd_hung(deployment, rng):
+    return deployment.relays[rng.choice(deployment.cluster.lookupds)].stalled()
 
 
 @contextmanager
-def consumer_stopped(stage, dice):
-    worker = _expendable(stage, dice)
+def consumer_stopped(deployment, rng):
+    worker = _restartable_consumer(deployment, rng)
     worker.signal(signal.SIGTERM)
     yield
     worker.wait()
@@ -86,27 +86,29 @@ def consumer_stopped(stage, dice):
 
 
 @contextmanager
-def consumer_killed(stage, dice):
-    """Its successor has to subscribe in the midst of the other faults."""
-    worker = _expendable(stage, dice)
+def consumer_killed(deployment, rng):
+    """The new process has to subscribe while the other faults last."""
+    worker = _restartable_consumer(deployment, rng)
     worker.kill()
     worker.start()
     yield
 
 
 @contextmanager
-def consumer_frozen(stage, dice):
-    worker = dice.choice(stage.consumers)
+def consumer_frozen(deployment, rng):
+    worker = rng.choice(deployment.consumers)
     worker.signal(signal.SIGSTOP)
     yield
     worker.signal(signal.SIGCONT)
 
 
-def _expendable(stage, dice):
-    return dice.choice([worker for worker in stage.consumers if worker not in stage.veterans])
+def _restartable_consumer(deployment, rng):
+    return rng.choice(
+        [worker for worker in deployment.consumers if worker not in deployment.long_lived]
+    )
 
 
-# lookupd comes first and so is mended last, when every nsqd is there to register with it.
+# The lookupd fault starts first and so ends last, when every nsqd is back to register.
 GROUPS = [
     [lookupd_stopped, all_lookupds_stopped, lookupd_hung],
     [nsqd_restarted, nsqd_killed, nsqd_frozen, relay_stalled, all_relays_cut, long_total_outage],
@@ -114,11 +116,11 @@ GROUPS = [
 ]
 
 
-def episodes(dice):
-    """Yield one fault of each group. Each group is dealt like a deck, so none is left out."""
+def episodes(rng):
+    """Yield one fault of each group. All of a group's faults come before any is repeated."""
 
-    def deal(group):
+    def shuffled_forever(group):
         while True:
-            yield from dice.sample(group, len(group))
+            yield from rng.sample(group, len(group))
 
-    return zip(*map(deal, GROUPS), strict=True)
+    return zip(*map(shuffled_forever, GROUPS), strict=True)

@@ -1,4 +1,4 @@
-"""What the workers write down. It is in files at once, so it survives SIGKILL."""
+"""What the workers record. It goes straight to files, so it survives SIGKILL."""
 
 import json
 import mmap
@@ -19,7 +19,7 @@ def number_of(body):
     return number
 
 
-class Tally:
+class Counts:
     """A count for each message number, in a mapped file that has one writer at a time."""
 
     def __init__(self, path):

@@ -34,7 +34,7 @@ def test_a_short_run_loses_nothing(backend, record_property):
     ids=",".join,
 )
 def test_a_broken_client_fails_the_verdict(complaints, capsys):
-    status = main(["--backend=embedded", "--messages=2000", "--calm", "--sabotage", *complaints])
+    status = main(["--backend=embedded", "--messages=2000", "--calm", "--bugs", *complaints])
     report = capsys.readouterr().out
     assert status == 1, report
     assert all(each in report.partition("FAILED")[2] for each in complaints.values()), report

@@ -1,11 +1,11 @@
-"""What a run came to, whether that is a pass, and how it is reported."""
+"""The outcome of a run, whether it is a pass, and how it is reported."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import median
 from sysconfig import get_config_var
 
-from tests.chaos.crew import Vitals, add_up
+from tests.chaos.processes import Usage, total_counts
 from tests.chaos.worker import TIMERS, WITH_SPOOL
 
 DEADLINE = TIMERS["timeout"]
@@ -13,8 +13,8 @@ LATENESS = 1.0
 """Seconds that a call may overrun, for the time that a busy machine keeps it off the CPU."""
 DISK_TIME = 3.0
 """Seconds that a call may then take to create the spool and to sync it, on a busy disk."""
-GROWTH = Vitals(descriptors=3, threads=3, mebibytes=20 if get_config_var("Py_GIL_DISABLED") else 10)
-"""What still counts as flat: a spare connection or a dial for each node, and allocator slack.
+GROWTH = Usage(descriptors=3, threads=3, mebibytes=20 if get_config_var("Py_GIL_DISABLED") else 10)
+"""What still counts as flat: one more connection or attempt for each node, and allocator slack.
 
 A free-threaded Python has more slack, because each thread allocates from a heap of its own.
 """
@@ -29,8 +29,8 @@ class Outcome:
     """Why the run could not be completed."""
     faults: Counter = field(default_factory=Counter)
     recoveries: dict = field(default_factory=lambda: defaultdict(list))
-    vitals_before: dict = field(default_factory=dict)
-    vitals_after: dict = field(default_factory=dict)
+    usage_before: dict = field(default_factory=dict)
+    usage_after: dict = field(default_factory=dict)
     confirmed: int = 0
     at_risk: set = field(default_factory=set)
     """The messages that a killed nsqd may have had."""
@@ -43,7 +43,7 @@ class Outcome:
 
     def audit(self, publishers, consumers):
         """Read the workers' journals."""
-        confirmations, handlings = add_up(publishers), add_up(consumers)
+        confirmations, handlings = total_counts(publishers), total_counts(consumers)
         self.confirmed = len(confirmations)
         missing = confirmations.keys() - handlings.keys()
         self.lost, self.lost_by_nsqd = sorted(missing - self.at_risk), len(missing & self.at_risk)
@@ -64,9 +64,9 @@ class Outcome:
         for call, seconds in self.slowest.items():
             if seconds > DEADLINE + LATENESS + DISK_TIME * call.endswith(WITH_SPOOL):
                 yield f"{call} overran its deadline of {DEADLINE} s: {seconds:.2f} s"
-        for name, after in self.vitals_after.items():
+        for name, after in self.usage_after.items():
             for kind, old, new, most in zip(
-                Vitals._fields, self.vitals_before[name], after, GROWTH, strict=True
+                Usage._fields, self.usage_before[name], after, GROWTH, strict=True
             ):
                 if new > old + most:
                     yield f"{name} went from {old} to {new} {kind}"
@@ -93,9 +93,9 @@ class Outcome:
         yield f"\n{'call':27}raised   slowest, against a deadline of {DEADLINE} s"
         for call, seconds in sorted(self.slowest.items()):
             yield f"{call:28}{self.raised[call]:5}   {seconds:.2f}"
-        yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Vitals._fields)
-        for name, after in self.vitals_after.items():
-            pairs = zip(self.vitals_before[name], after, strict=True)
+        yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Usage._fields)
+        for name, after in self.usage_after.items():
+            pairs = zip(self.usage_before[name], after, strict=True)
             yield f"{name:16}" + "".join(f"{old} -> {new}".rjust(13) for old, new in pairs)
         yield ""
         yield from [f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"]

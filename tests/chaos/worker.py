@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 
 import simplensq
-from tests.chaos.journal import Stopwatch, Tally, body_of, number_of
-from tests.chaos.sabotage import SABOTAGES
+from tests.chaos.bugs import BUGS
+from tests.chaos.journal import Counts, Stopwatch, body_of, number_of
 
-TOPIC, CHANNEL = "chaos", "tally"
+TOPIC, CHANNEL = "chaos", "counts"
 TIMERS = {"timeout": 2, "heartbeat_interval": 1, "msg_timeout": 2, "lookupd_poll_interval": 1}
 WITH_SPOOL = ", with a spool"
 SLOW_JOBS = [(49_999, 2.5), (4_999, 0.2), (101, 0.001)]  # One in so many takes so many seconds.
@@ -42,30 +42,30 @@ def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):
     """Send every `step`th number, `rate` of them a second, and send again what is unconfirmed."""
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    dice, began = random.Random(seed), time.monotonic()
+    rng, began = random.Random(seed), time.monotonic()
     numbers, taken, bodies = range(first, len(confirmed), step), 0, []
     while not signals:
-        call = dice.choice(list(CALLS))
+        call = rng.choice(list(CALLS))
         if not bodies:
-            count = 1 if call == "publish" else dice.randint(1, rate // 10)
+            count = 1 if call == "publish" else rng.randint(1, rate // 10)
             bodies = [body_of(number) for number in numbers[taken : taken + count]]
             taken += count
             time.sleep(max(began + taken / rate - time.monotonic(), 0))
-        lot = bodies[:1] if call == "publish" else bodies
+        batch = bodies[:1] if call == "publish" else bodies
         unconfirmed = []
         try:
             with stopwatch.time(call + (WITH_SPOOL if nsq.spool is not None else "")):
-                CALLS[call](nsq, lot)
+                CALLS[call](nsq, batch)
         except simplensq.PublishError as error:
             if nsq.spool is not None:
                 raise AssertionError(f"despite the spool: {error}") from error
             unconfirmed = [body for _, body in error.unconfirmed]
-            if error.confirmed + len(unconfirmed) > len(lot):
-                raise AssertionError(f"of {len(lot)} messages: {error}") from error
-            lot = lot[: error.confirmed + len(unconfirmed)] if call == "pipeline" else lot
-        for body in set(lot).difference(unconfirmed):
+            if error.confirmed + len(unconfirmed) > len(batch):
+                raise AssertionError(f"of {len(batch)} messages: {error}") from error
+            batch = batch[: error.confirmed + len(unconfirmed)] if call == "pipeline" else batch
+        for body in set(batch).difference(unconfirmed):
             confirmed.add(number_of(body))
-        bodies = unconfirmed + bodies[len(lot) :]
+        bodies = unconfirmed + bodies[len(batch) :]
 
 
 def _through_pipeline(nsq, bodies):
@@ -82,13 +82,13 @@ CALLS = {
 }
 
 
-def main(role, job, client, ca_file, tally, sabotage):
+def main(role, job, client, ca_file, counts, bugs):
     logging.basicConfig(level=logging.ERROR)  # Anything on stderr fails the run.
-    for name in sabotage or ():
-        SABOTAGES[name]()
+    for name in bugs or ():
+        BUGS[name]()
     stopwatch = Stopwatch(sys.stdout)
     nsq = simplensq.Client(tls=ssl.create_default_context(cafile=ca_file), **client, **TIMERS)
-    {"publisher": publish, "consumer": consume}[role](nsq, Tally(tally), stopwatch, **job)
+    {"publisher": publish, "consumer": consume}[role](nsq, Counts(counts), stopwatch, **job)
     with stopwatch.time("close"):
         nsq.close()
 

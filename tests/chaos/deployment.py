@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from simplensq.testing import Cluster
-from tests.chaos.crew import PATIENCE, Worker, add_up
+from tests.chaos.processes import TIMEOUT, Worker, total_counts
 from tests.chaos.worker import CHANNEL, TOPIC
 from tests.support.relay import Relay
 
@@ -16,17 +16,17 @@ PUBLISHERS = ["snappy", "deflate", None]  # The last has a spool.
 CONSUMERS = ["snappy", "deflate", None]
 
 
-class Gate(Relay):
-    """A relay that can also turn everyone away."""
+class FaultyRelay(Relay):
+    """A relay that can also close every connection, new ones included."""
 
-    _is_shut = False
+    _is_refusing = False
 
     @contextmanager
-    def shut(self):
-        self._is_shut = True
+    def refusing(self):
+        self._is_refusing = True
         self.cut()
         yield
-        self._is_shut = False
+        self._is_refusing = False
 
     @contextmanager
     def stalled(self):
@@ -35,30 +35,32 @@ class Gate(Relay):
         self.resume()
 
     def _connect(self, client):
-        if not self._is_shut:
+        if not self._is_refusing:
             super()._connect(client)
 
 
-class Stage:
-    """Everything that it starts ends with `stack`."""
+class Deployment:
+    """Starts the servers, relays and workers of a run. Closing `stack` stops them all."""
 
-    def __init__(self, stack, *, backend, seed, rate, capacity, sabotage):
+    def __init__(self, stack, *, backend, seed, rate, capacity, bugs):
         self.rate = rate
         self.cluster = cluster = stack.enter_context(
             Cluster(nsqds=3, lookupds=2, backend=backend, tls=True, auth=SECRET, nsqd_flags=FLAGS)
         )
-        self.gates = {node: stack.enter_context(Gate(node.tcp_address)) for node in cluster.nsqds}
-        address_map = {node.tcp_address: gate.address for node, gate in self.gates.items()}
+        self.relays = {
+            node: stack.enter_context(FaultyRelay(node.tcp_address)) for node in cluster.nsqds
+        }
+        address_map = {node.tcp_address: relay.address for node, relay in self.relays.items()}
         for node in cluster.lookupds:
-            self.gates[node] = stack.enter_context(Gate(node.http_address))
+            self.relays[node] = stack.enter_context(FaultyRelay(node.http_address))
         for node in cluster.nsqds:
             node.admin.create_topic(TOPIC)
             node.admin.create_channel(TOPIC, CHANNEL)
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="chaos-")))
 
-        def hire(role, index, compression, **job):
+        def start_worker(role, index, compression, **job):
             client = {
-                "lookupd": [self.gates[node].address for node in cluster.lookupds],
+                "lookupd": [self.relays[node].address for node in cluster.lookupds],
                 "address_map": address_map,
                 "auth_secret": SECRET,
                 "compression": compression,
@@ -66,26 +68,28 @@ class Stage:
             }
             if role == "publisher" and index == len(PUBLISHERS) - 1:
                 client["spool"] = str(folder / "spool.db")
-            orders = {"role": role, "job": job, "ca_file": cluster.ca_file, "sabotage": sabotage}
-            worker = Worker(f"{role}{index}", folder, capacity, client=client, **orders)
+            arguments = {"role": role, "job": job, "ca_file": cluster.ca_file, "bugs": bugs}
+            worker = Worker(f"{role}{index}", folder, capacity, client=client, **arguments)
             stack.callback(worker.kill)
             worker.start()
             return worker
 
         step = len(PUBLISHERS)
         self.publishers = [
-            hire("publisher", i, codec, first=i, step=step, rate=rate // step, seed=f"{seed} {i}")
+            start_worker(
+                "publisher", i, codec, first=i, step=step, rate=rate // step, seed=f"{seed} {i}"
+            )
             for i, codec in enumerate(PUBLISHERS)
         ]
-        self.consumers = [hire("consumer", i, codec) for i, codec in enumerate(CONSUMERS)]
-        self.veterans = [*self.publishers, self.consumers[0]]
+        self.consumers = [start_worker("consumer", i, codec) for i, codec in enumerate(CONSUMERS)]
+        self.long_lived = [*self.publishers, self.consumers[0]]
         """The workers that last the whole run, so that a leak in them would show."""
 
     def count_confirmed(self):
         return sum(worker.counts().count(1) for worker in self.publishers)
 
     def confirmed_numbers(self):
-        return set(add_up(self.publishers))
+        return set(total_counts(self.publishers))
 
     def await_handling(self, except_for):
         """Return the numbers confirmed so far, once the consumers have handled them all."""
@@ -102,10 +106,10 @@ class Stage:
         return confirmed
 
     def await_traffic(self):
-        """Return the seconds until publishing, and consuming, are in full flow.
+        """Return the seconds until publishing has resumed, and until consuming has.
 
-        That is when every node has taken a new message, and when every consumer has finished one
-        from every node.
+        Publishing has resumed when every node has taken a new message. Consuming has when every
+        consumer has finished a message from every node.
         """
         began = time.monotonic()
         before = {node: topic_stats(node) for node in self.cluster.nsqds}
@@ -121,9 +125,9 @@ class Stage:
                 consuming = consuming or waited
             for worker in self.publishers + self.consumers:
                 worker.check_alive()
-            if waited > PATIENCE:
+            if waited > TIMEOUT:
                 side = "consuming" if publishing else "publishing"
-                raise TimeoutError(f"{side} was not in full flow after {PATIENCE} s")
+                raise TimeoutError(f"{side} had not resumed after {TIMEOUT} s")
         return publishing, consuming
 
     def is_drained(self):
@@ -138,12 +142,12 @@ def topic_stats(node):
     return node.admin.stats(TOPIC).topic(TOPIC)
 
 
-def wait_until(condition, complaint, patience=PATIENCE):
-    """Wait for `condition` to hold twice running: nsqd's counts miss a message on the move."""
-    deadline, streak = time.monotonic() + patience, 0
+def wait_until(condition, failure, timeout=TIMEOUT):
+    """Wait for `condition` to hold twice in a row, as nsqd does not count a message in transit."""
+    deadline, streak = time.monotonic() + timeout, 0
     while streak < 2:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{complaint} after {patience:.0f} s")
+            raise TimeoutError(f"{failure} after {timeout:.0f} s")
         time.sleep(0.05)
         streak = streak + 1 if condition() else 0
 

@@ -51,7 +51,7 @@ def _sleeping_thread():
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
-SABOTAGES = {
+BUGS = {
     "finish-unhandled": finish_unhandled,
     "confirm-unsent": confirm_unsent,
     "overrun-deadline": overrun_deadline,

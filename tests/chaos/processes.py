@@ -12,29 +12,29 @@ from typing import NamedTuple
 from tests.chaos.journal import read_calls
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 30
+TIMEOUT = 30
 
 
-class Vitals(NamedTuple):
+class Usage(NamedTuple):
     descriptors: int
     threads: int
     mebibytes: int
 
 
 class Worker:
-    """One post, held by a succession of processes that share its tally and its logs."""
+    """A publisher or a consumer. After a restart, the new process adds to the same files."""
 
-    def __init__(self, name, folder, capacity, **orders):
+    def __init__(self, name, folder, capacity, **arguments):
         self.name = name
-        self._tally, self._calls, self._errors = (
-            folder / f"{name}.{kind}" for kind in ("tally", "calls", "errors")
+        self._counts, self._calls, self._errors = (
+            folder / f"{name}.{kind}" for kind in ("counts", "calls", "errors")
         )
-        self._tally.write_bytes(bytes(capacity))
-        self._orders = orders | {"tally": str(self._tally)}
+        self._counts.write_bytes(bytes(capacity))
+        self._arguments = arguments | {"counts": str(self._counts)}
         self._process = None
 
     def start(self):
-        command = [sys.executable, "-m", "tests.chaos.worker", json.dumps(self._orders)]
+        command = [sys.executable, "-m", "tests.chaos.worker", json.dumps(self._arguments)]
         with open(self._calls, "a") as calls, open(self._errors, "a") as errors:
             self._process = subprocess.Popen(command, cwd=ROOT, stdout=calls, stderr=errors)
 
@@ -44,9 +44,9 @@ class Worker:
     def wait(self):
         """Wait for a clean exit."""
         try:
-            self._process.wait(PATIENCE)
+            self._process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
-            raise TimeoutError(f"{self.name} did not stop within {PATIENCE} s") from None
+            raise TimeoutError(f"{self.name} did not stop within {TIMEOUT} s") from None
         if self._process.returncode:
             self.check_alive()
 
@@ -59,16 +59,16 @@ class Worker:
         if self._process.poll() is not None:
             raise ChildProcessError(f"{self.name} ended with status {self._process.returncode}")
 
-    def vitals(self):
-        """Memory is what the process has allocated; its mapped tally does not count."""
+    def usage(self):
+        """Memory is what the process has allocated; its mapped file of counts does not count."""
         self.check_alive()
         proc = Path(f"/proc/{self._process.pid}")
         status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
         kibibytes = int(status.get("RssAnon", status["VmRSS"]).split()[0])
-        return Vitals(len(os.listdir(proc / "fd")), int(status["Threads"]), kibibytes >> 10)
+        return Usage(len(os.listdir(proc / "fd")), int(status["Threads"]), kibibytes >> 10)
 
     def counts(self):
-        return self._tally.read_bytes()
+        return self._counts.read_bytes()
 
     def calls(self):
         return read_calls(self._calls)
@@ -77,17 +77,17 @@ class Worker:
         return self._errors.read_text()
 
 
-def resting_vitals(workers, seconds=0.3):
-    """The least of several samples, as lookups and dials come and go."""
+def resting_usage(workers, seconds=0.3):
+    """Return the least of several samples, which leaves out short-lived sockets and threads."""
     samples = {worker.name: [] for worker in workers}
     for _ in range(round(seconds / 0.03)):
         for worker in workers:
-            samples[worker.name].append(worker.vitals())
+            samples[worker.name].append(worker.usage())
         time.sleep(0.03)
-    return {name: Vitals(*map(min, *each)) for name, each in samples.items()}
+    return {name: Usage(*map(min, *each)) for name, each in samples.items()}
 
 
-def add_up(workers):
+def total_counts(workers):
     """Return how often these workers have counted each message number."""
     totals = Counter()
     for worker in workers:
