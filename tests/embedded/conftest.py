@@ -1,19 +1,19 @@
 import pytest
 
-from tests.embedded.lab import BACKENDS, Lab
+from tests.embedded.harness import BACKENDS, Harness
 
 
 @pytest.fixture
-def lab():
-    with Lab() as lab:
-        yield lab
+def harness():
+    with Harness() as harness:
+        yield harness
 
 
 @pytest.fixture(params=BACKENDS)
 def either(request):
-    """A lab of each kind. Passing on the real servers shows that the test asks for the truth."""
-    with Lab(request.param) as lab:
-        yield lab
+    """Run the test on the embedded servers, and on the real ones to check what it expects."""
+    with Harness(request.param) as harness:
+        yield harness
 
 
 @pytest.fixture(autouse=True)

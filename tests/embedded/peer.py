@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import snappy
 
-PATIENCE = 8
+TIMEOUT = 8
 
 
 class Message(NamedTuple):
@@ -38,7 +38,7 @@ def codec(name):
 class Peer:
     def __init__(self, address):
         host, port = address.split(":")
-        self.socket = socket.create_connection((host, int(port)), PATIENCE)
+        self.socket = socket.create_connection((host, int(port)), TIMEOUT)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._compress = self._decompress = bytes
         self._buffer = bytearray()
@@ -96,7 +96,7 @@ class Peer:
         except TimeoutError:
             return True
         finally:
-            self.socket.settimeout(PATIENCE)
+            self.socket.settimeout(TIMEOUT)
         return False
 
     def is_closed(self):
@@ -121,7 +121,7 @@ class Peer:
 
 def request(server, method, path, body=None):
     """Return the status, headers and text of the answer."""
-    connection = http.client.HTTPConnection(server.http_address, timeout=PATIENCE)
+    connection = http.client.HTTPConnection(server.http_address, timeout=TIMEOUT)
     with contextlib.closing(connection):
         connection.request(method, path, body)
         response = connection.getresponse()

@@ -5,14 +5,14 @@ import socket
 
 import pytest
 
-from tests.embedded.peer import PATIENCE, post
+from tests.embedded.peer import TIMEOUT, post
 
 
 def exchange(server, *requests):
     """Send each request after some answer to the one before, and return the status codes."""
     host, port = server.http_address.split(":")
     answers = b""
-    with socket.create_connection((host, int(port)), PATIENCE) as sock:
+    with socket.create_connection((host, int(port)), TIMEOUT) as sock:
         for request in requests:
             sock.sendall(request)
             answers += sock.recv(65536)

@@ -1,10 +1,10 @@
-"""Replays the recorded HTTP exchanges, acting out what their notes say happened in between."""
+"""Replays the recorded HTTP exchanges, and between them does what their notes describe."""
 
 import json
 from base64 import b64decode
 from pathlib import Path
 
-from tests.embedded.lab import eventually
+from tests.embedded.harness import eventually
 from tests.embedded.peer import request
 
 RECORDING = json.loads((Path(__file__).parent.parent / "recordings" / "http.json").read_text())
@@ -29,16 +29,16 @@ def comparable(value):
 
 
 class Replay:
-    def __init__(self, lab):
-        self.lab = lab
-        self.servers = {"nsqlookupd": lab.lookupd()}
-        self.scenes = {
+    def __init__(self, harness):
+        self.harness = harness
+        self.servers = {"nsqlookupd": harness.lookupd()}
+        self.actions = {
             "nsqd has now started and registered.": self.start_nsqd,
             "One TCP consumer on t/c holds a message; "
             "one TCP producer has published once.": self.connect_clients,
             "The only producer is tombstoned.": None,
             "A TCP consumer is on an ephemeral topic and channel.": self.join_ephemeral,
-            "That consumer has left.": lambda: self.visitor.close(),
+            "That consumer has left.": lambda: self.ephemeral_consumer.close(),
             "The topic was deleted on nsqd.": None,
             "nsqd has shut down.": lambda: self.servers["nsqd"].stop(),
             "A stand-in node registered itself over TCP "
@@ -47,9 +47,9 @@ class Replay:
         }
 
     def play(self, exchange):
-        if "note" in exchange and (scene := self.scenes[exchange["note"]]):
-            scene()
-        if exchange["method"] == "GET":  # News takes a moment to reach nsqlookupd.
+        if "note" in exchange and (action := self.actions[exchange["note"]]):
+            action()
+        if exchange["method"] == "GET":  # A change takes a moment to reach nsqlookupd.
             eventually(lambda: self.check(exchange))
         else:
             self.check(exchange)
@@ -73,23 +73,25 @@ class Replay:
 
     def start_nsqd(self):
         lookupd = self.servers["nsqlookupd"]
-        self.servers["nsqd"] = self.lab.nsqd(*RECORDING["nsqd_flags"], lookupd=lookupd)
+        self.servers["nsqd"] = self.harness.nsqd(*RECORDING["nsqd_flags"], lookupd=lookupd)
 
     def start_tls_nsqd(self):
-        self.servers["nsqd"] = self.lab.nsqd("--tls-required=true", *self.lab.tls_flags())
+        self.servers["nsqd"] = self.harness.nsqd("--tls-required=true", *self.harness.tls_flags())
 
     def connect_clients(self):
         nsqd = self.servers["nsqd"]
-        producer = self.lab.connect(nsqd)
+        producer = self.harness.connect(nsqd)
         producer.identify(client_id="p1", user_agent="rec/1")
         assert producer.ask("PUB t", b"x") == "OK"
-        self.lab.consumer(nsqd, ready=1, client_id="c1", user_agent="rec/1").receive()
+        self.harness.consumer(nsqd, ready=1, client_id="c1", user_agent="rec/1").receive()
 
     def join_ephemeral(self):
-        self.visitor = self.lab.consumer(self.servers["nsqd"], "e#ephemeral", "c#ephemeral")
+        self.ephemeral_consumer = self.harness.consumer(
+            self.servers["nsqd"], "e#ephemeral", "c#ephemeral"
+        )
 
     def register_ipv6_node(self):
-        node = self.lab.connect(self.servers["nsqlookupd"], magic=b"  V1")
+        node = self.harness.connect(self.servers["nsqlookupd"], magic=b"  V1")
         identity = {"broadcast_address": "::1", "tcp_port": 1, "http_port": 2, "version": "1.3.0"}
         node.command("IDENTIFY", json.dumps(identity).encode())
         node.command("REGISTER six")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from simplensq.testing.embedded import Nsqd, Nsqlookupd
-from tests.embedded.lab import FREE_PORTS, Lab
+from tests.embedded.harness import FREE_PORTS, Harness
 from tests.embedded.peer import channel_stats, get, post, topic_stats
 from tests.support import needs_posix
 
@@ -38,8 +38,10 @@ def test_tls_cannot_be_required_without_a_certificate():
         Nsqd(["--tls-required=true"])
 
 
-def test_flags_are_applied_or_knowingly_ignored(lab):
-    nsqd = lab.nsqd("--msg-timeout=1m30.5s", "--snappy=false", "--data-path=absent", "--verbose")
+def test_flags_are_applied_or_knowingly_ignored(harness):
+    nsqd = harness.nsqd(
+        "--msg-timeout=1m30.5s", "--snappy=false", "--data-path=absent", "--verbose"
+    )
     assert get(nsqd, "/config/msg_timeout") == 90_500_000_000
     assert get(nsqd, "/config/snappy") is False
 
@@ -49,18 +51,18 @@ def test_the_default_addresses_are_the_standard_ports_on_loopback():
     assert Nsqlookupd().http_address == "127.0.0.1:4161"
 
 
-def test_a_taken_port(lab):
-    nsqd = Nsqd([*FREE_PORTS, f"--http-address={lab.nsqd().http_address}"])
+def test_a_taken_port(harness):
+    nsqd = Nsqd([*FREE_PORTS, f"--http-address={harness.nsqd().http_address}"])
     with pytest.raises(OSError, match="in use"):
         nsqd.start()
     nsqd.stop()
 
 
-def test_a_restart_keeps_the_ports_and_the_durable_messages(lab):
-    nsqd = lab.nsqd()
+def test_a_restart_keeps_the_ports_and_the_durable_messages(harness):
+    nsqd = harness.nsqd()
     addresses = nsqd.tcp_address, nsqd.http_address
-    consumer = lab.consumer(nsqd, ready=1)
-    lab.consumer(nsqd, channel="c#ephemeral")
+    consumer = harness.consumer(nsqd, ready=1)
+    harness.consumer(nsqd, channel="c#ephemeral")
     post(nsqd, "/pub?topic=t", b"in flight")
     post(nsqd, "/pub?topic=t&defer=60000", b"deferred")
     post(nsqd, "/pub?topic=e%23ephemeral", b"lost")
@@ -69,83 +71,83 @@ def test_a_restart_keeps_the_ports_and_the_durable_messages(lab):
     nsqd.stop()
     assert consumer.is_closed()
     with pytest.raises(ConnectionRefusedError):
-        lab.connect(nsqd)
+        harness.connect(nsqd)
     nsqd.start()
 
     assert (nsqd.tcp_address, nsqd.http_address) == addresses
     assert {name: len(each["channels"]) for name, each in topic_stats(nsqd).items()} == {"t": 1}
-    consumer = lab.consumer(nsqd, ready=2)
+    consumer = harness.consumer(nsqd, ready=2)
     messages = consumer.receive(), consumer.receive()
     assert {each.body: each.attempts for each in messages} == {b"in flight": 2, b"deferred": 1}
     assert channel_stats(nsqd)["depth"] == 0
 
 
-def test_a_frozen_server_accepts_connections_and_answers_when_thawed(lab):
-    nsqd = lab.nsqd()
+def test_a_frozen_server_accepts_connections_and_answers_when_thawed(harness):
+    nsqd = harness.nsqd()
     nsqd.freeze()
-    peer = lab.connect(nsqd)
+    peer = harness.connect(nsqd)
     peer.command("PUB t", b"x")
     assert peer.is_silent(0.1)
     nsqd.thaw()
     assert peer.receive() == "OK"
 
 
-def test_a_frozen_server_stops_without_answering(lab):
-    nsqd = lab.nsqd()
-    peer = lab.connect(nsqd)
+def test_a_frozen_server_stops_without_answering(harness):
+    nsqd = harness.nsqd()
+    peer = harness.connect(nsqd)
     assert peer.ask("PUB t", b"x") == "OK"
     nsqd.freeze()
     peer.command("PUB t", b"x")
     nsqd.stop()
     assert peer.is_closed()
     nsqd.start()
-    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+    assert harness.connect(nsqd).ask("PUB t", b"x") == "OK"
 
 
-def test_every_method_may_be_repeated_in_any_state(lab):
-    nsqd = lab.nsqd()
+def test_every_method_may_be_repeated_in_any_state(harness):
+    nsqd = harness.nsqd()
     for name in ["start", "thaw", "freeze", "thaw", "freeze", "stop", "freeze", "thaw", "start"]:
         getattr(nsqd, name)()
         getattr(nsqd, name)()
-    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+    assert harness.connect(nsqd).ask("PUB t", b"x") == "OK"
 
 
 @needs_posix("/dev/fd")
 def test_nothing_is_left_after_stop():
     threads, descriptors = set(threading.enumerate()), set(os.listdir("/dev/fd"))
-    with Lab() as lab:
-        lookupd = lab.lookupd()
-        nsqd = lab.nsqd(lookupd=lookupd)
-        lab.consumer(nsqd)
+    with Harness() as harness:
+        lookupd = harness.lookupd()
+        nsqd = harness.nsqd(lookupd=lookupd)
+        harness.consumer(nsqd)
         lookupd.freeze()
-        lab.connect(nsqd).command("PUB waits_for_lookupd", b"x")
+        harness.connect(nsqd).command("PUB waits_for_lookupd", b"x")
         for _ in range(20):
-            lab.connect(nsqd)
+            harness.connect(nsqd)
         nsqd.stop()
     assert set(threading.enumerate()) <= threads
     assert set(os.listdir("/dev/fd")) <= descriptors
 
 
-def test_descriptors_above_1024(lab):
+def test_descriptors_above_1024(harness):
     resource = pytest.importorskip("resource")
     if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 1200:
         pytest.skip("too few descriptors are allowed")
     for _ in range(1030):
-        lab.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-    assert lab.connect(lab.nsqd(lookupd=lab.lookupd())).ask("PUB t", b"x") == "OK"
+        harness.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    assert harness.connect(harness.nsqd(lookupd=harness.lookupd())).ask("PUB t", b"x") == "OK"
 
 
 FORKING = """
 import gc, os, sys
-from tests.embedded.lab import Lab
+from tests.embedded.harness import Harness
 
-with Lab() as lab:
-    nsqd = lab.nsqd()
-    peer = lab.consumer(nsqd)
+with Harness() as harness:
+    nsqd = harness.nsqd()
+    peer = harness.consumer(nsqd)
     if os.fork() == 0:
         nsqd.freeze()
         nsqd.stop()
-        lab.pop_all()
+        harness.pop_all()
         gc.collect()
         sys.exit()
     assert os.wait()[1] == 0
@@ -159,7 +161,7 @@ with Lab() as lab:
     nsqd.stop()
     assert peer.is_closed()
     nsqd.start()
-    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+    assert harness.connect(nsqd).ask("PUB t", b"x") == "OK"
     os.close(hold)
     os.wait()
 """

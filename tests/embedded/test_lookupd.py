@@ -1,10 +1,11 @@
 """Registration, between any mix of embedded and real servers."""
 
 import json
+import time
 
 import pytest
 
-from tests.embedded.lab import eventually, needs_real
+from tests.embedded.harness import eventually, needs_real
 from tests.embedded.peer import get, post, sized, topic_stats
 
 IDENTITY = {"broadcast_address": "node", "tcp_port": 1, "http_port": 2, "version": "1.3.0"}
@@ -24,11 +25,13 @@ def nodes_with(lookupd, topic):
         pytest.param("real", "embedded", marks=needs_real),
     ],
 )
-def test_a_node_announces_its_topics_and_learns_their_channels(lab, nsqd_backend, lookupd_backend):
-    lookupd = lab.lookupd(backend=lookupd_backend)
+def test_a_node_announces_its_topics_and_learns_their_channels(
+    harness, nsqd_backend, lookupd_backend
+):
+    lookupd = harness.lookupd(backend=lookupd_backend)
     post(lookupd, "/channel/create?topic=t&channel=known")
     post(lookupd, "/channel/create?topic=t&channel=fleeting%23ephemeral")
-    nsqd = lab.nsqd(lookupd=lookupd, backend=nsqd_backend)
+    nsqd = harness.nsqd(lookupd=lookupd, backend=nsqd_backend)
     # The real nsqd registers with a lookupd just before it starts to ask that one for channels.
     # Only the announcement of a later topic shows that it has got that far.
     for topic in ("first", "second"):
@@ -42,46 +45,48 @@ def test_a_node_announces_its_topics_and_learns_their_channels(lab, nsqd_backend
     eventually(lambda: not get(lookupd, "/nodes")["producers"])
 
 
-def test_a_node_is_registered_when_start_returns(lab):
-    lookupd = lab.lookupd()
-    nsqd = lab.nsqd("--broadcast-tcp-port=7", lookupd=lookupd)
+def test_a_node_is_registered_when_start_returns(harness):
+    lookupd = harness.lookupd()
+    nsqd = harness.nsqd("--broadcast-tcp-port=7", lookupd=lookupd)
     post(nsqd, "/topic/create?topic=t")
     nsqd.stop()
     nsqd.start()
     assert nodes_with(lookupd, "t") == ["127.0.0.1:7"]
 
 
-def test_a_node_registers_with_a_lookupd_that_comes_back(lab):
-    lookupd = lab.lookupd()
+def test_a_node_registers_with_a_lookupd_that_comes_back(harness):
+    lookupd = harness.lookupd()
     post(lookupd, "/topic/create?topic=forgotten")
     lookupd.stop()
-    nsqd = lab.nsqd(lookupd=lookupd)
+    nsqd = harness.nsqd(lookupd=lookupd)
     post(nsqd, "/topic/create?topic=t")
     lookupd.start()
     eventually(lambda: get(lookupd, "/topics") == {"topics": ["t"]})
 
 
-def test_a_frozen_lookupd_holds_up_a_new_topic_only_until_the_timeout(lab):
-    lookupd = lab.lookupd()
-    nsqd = lab.nsqd("--http-client-request-timeout=50ms", lookupd=lookupd)
+def test_a_frozen_lookupd_holds_up_a_new_topic_only_until_the_timeout(harness):
+    lookupd = harness.lookupd()
+    nsqd = harness.nsqd("--http-client-request-timeout=50ms", lookupd=lookupd)
     lookupd.freeze()
-    assert lab.connect(nsqd).ask("PUB t", b"x") == "OK"
+    assert harness.connect(nsqd).ask("PUB t", b"x") == "OK"
     lookupd.thaw()
     eventually(lambda: nodes_with(lookupd, "t"))
 
 
-def test_a_tombstone_expires(lab):
-    lookupd = lab.lookupd("--tombstone-lifetime=50ms")
-    nsqd = lab.nsqd(lookupd=lookupd)
+def test_a_tombstone_expires(harness):
+    lookupd = harness.lookupd("--tombstone-lifetime=300ms")
+    nsqd = harness.nsqd(lookupd=lookupd)
     post(nsqd, "/topic/create?topic=t")
     eventually(lambda: nodes_with(lookupd, "t"))
+    began = time.monotonic()
     post(lookupd, f"/topic/tombstone?topic=t&node={nsqd.http_address}")
     eventually(lambda: nodes_with(lookupd, "t"))
+    assert time.monotonic() - began > 0.25  # The node was hidden until then.
 
 
-def test_a_silent_node_is_hidden(lab):
-    lookupd = lab.lookupd("--inactive-producer-timeout=50ms")
-    lab.nsqd(lookupd=lookupd)
+def test_a_silent_node_is_hidden(harness):
+    lookupd = harness.lookupd("--inactive-producer-timeout=50ms")
+    harness.nsqd(lookupd=lookupd)
     eventually(lambda: not get(lookupd, "/nodes")["producers"])
 
 

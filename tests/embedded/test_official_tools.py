@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.embedded.lab import eventually, needs
+from tests.embedded.harness import eventually, needs
 from tests.embedded.peer import get
 
 LINES = [f"line {number}" for number in range(50)]
@@ -18,10 +18,10 @@ def run(*command, **options):
 
 @needs("to_nsq", "nsq_tail")
 @pytest.mark.parametrize("setting", ["tls_v1,false", "snappy,true", "deflate,true", "tls_v1,true"])
-def test_to_nsq_publishes_and_nsq_tail_finds_it_through_lookupd(lab, setting):
-    lookupd = lab.lookupd()
-    nsqd = lab.nsqd(*lab.tls_flags(), lookupd=lookupd)
-    settings = [setting, f"tls_root_ca_file,{lab.folder / 'ca.pem'}"]
+def test_to_nsq_publishes_and_nsq_tail_finds_it_through_lookupd(harness, setting):
+    lookupd = harness.lookupd()
+    nsqd = harness.nsqd(*harness.tls_flags(), lookupd=lookupd)
+    settings = [setting, f"tls_root_ca_file,{harness.folder / 'ca.pem'}"]
     run(
         *("to_nsq", "--topic=t", f"--nsqd-tcp-address={nsqd.tcp_address}"),
         *(f"--producer-opt={each}" for each in settings),

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.embedded.lab import eventually
+from tests.embedded.harness import eventually
 from tests.embedded.peer import channel_stats, post
 from tests.support import direct, in_background, numbered
 
@@ -12,9 +12,9 @@ NO_TIMER = {"output_buffer_size": 0, "output_buffer_timeout": -1}
 FRAME_OVERHEAD = 34
 
 
-def publish(lab, nsqd, *bodies):
+def publish(harness, nsqd, *bodies):
     """Return when the server has put them into the output buffer of the only consumer."""
-    lab.connect(nsqd).publish("t", bodies)
+    harness.connect(nsqd).publish("t", bodies)
     eventually(lambda: (stats := channel_stats(nsqd))["in_flight_count"] == stats["message_count"])
 
 

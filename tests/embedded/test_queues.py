@@ -4,12 +4,9 @@ import socket
 
 import pytest
 
-from tests.embedded.lab import eventually
+from tests.embedded.harness import eventually
 from tests.embedded.peer import channel_stats, post, sized, topic_stats
-
-
-def numbered(count):
-    return [b"%d" % number for number in range(count)]
+from tests.support import numbered
 
 
 def test_each_channel_gets_a_copy_and_only_the_first_gets_the_backlog(either):
@@ -23,37 +20,37 @@ def test_each_channel_gets_a_copy_and_only_the_first_gets_the_backlog(either):
     assert first.receive() == second.receive()
 
 
-def test_consumers_of_a_channel_take_turns(lab):
-    nsqd = lab.nsqd()
-    consumers = [lab.consumer(nsqd, ready=100) for _ in range(2)]
+def test_consumers_of_a_channel_take_turns(harness):
+    nsqd = harness.nsqd()
+    consumers = [harness.consumer(nsqd, ready=100) for _ in range(2)]
     eventually(lambda: all(each["ready_count"] for each in channel_stats(nsqd)["clients"]))
-    lab.connect(nsqd).publish("t", numbered(10))
+    harness.connect(nsqd).publish("t", numbered(10))
     bodies = [consumer.receive().body for consumer in consumers for _ in range(5)]
     assert sorted(bodies) == numbered(10)
 
 
-def test_a_departed_consumers_message_returns_at_its_timeout(lab):
-    nsqd = lab.nsqd("--msg-timeout=100ms")
-    lab.connect(nsqd).publish("t", [b"x"])
-    first = lab.consumer(nsqd, ready=1)
+def test_a_departed_consumers_message_returns_at_its_timeout(harness):
+    nsqd = harness.nsqd("--msg-timeout=100ms")
+    harness.connect(nsqd).publish("t", [b"x"])
+    first = harness.consumer(nsqd, ready=1)
     message = first.receive()
     first.close()
-    again = lab.consumer(nsqd, ready=1).receive()
+    again = harness.consumer(nsqd, ready=1).receive()
     assert (again.id, again.attempts > 1) == (message.id, True)
     assert channel_stats(nsqd)["timeout_count"] >= 1
 
 
-def test_touch_cannot_hold_a_message_past_the_maximum(lab):
-    nsqd = lab.nsqd("--msg-timeout=1m", "--max-msg-timeout=50ms")
-    lab.connect(nsqd).publish("t", [b"x"])
-    consumer = lab.consumer(nsqd, ready=1)
+def test_touch_cannot_hold_a_message_past_the_maximum(harness):
+    nsqd = harness.nsqd("--msg-timeout=1m", "--max-msg-timeout=50ms")
+    harness.connect(nsqd).publish("t", [b"x"])
+    consumer = harness.consumer(nsqd, ready=1)
     assert consumer.ask(f"TOUCH {consumer.receive().id}").attempts == 2
 
 
-def test_delayed_messages_come_in_the_order_in_which_they_are_due(lab):
-    nsqd = lab.nsqd()
-    consumer = lab.consumer(nsqd, ready=5)
-    lab.connect(nsqd).send(
+def test_delayed_messages_come_in_the_order_in_which_they_are_due(harness):
+    nsqd = harness.nsqd()
+    consumer = harness.consumer(nsqd, ready=5)
+    harness.connect(nsqd).send(
         b"".join(b"DPUB t %s\n" % delay + sized(delay) for delay in (b"60000", b"200", b"1"))
     )
     assert [consumer.receive().body, consumer.receive().body] == [b"1", b"200"]
@@ -116,9 +113,9 @@ def test_an_ephemeral_channel_lasts_until_its_last_consumer_leaves(either):
 
 
 @pytest.mark.parametrize("kind", ["topic", "channel"])
-def test_pausing_holds_messages_back(lab, kind):
-    nsqd = lab.nsqd()
-    consumer = lab.consumer(nsqd, ready=1)
+def test_pausing_holds_messages_back(harness, kind):
+    nsqd = harness.nsqd()
+    consumer = harness.consumer(nsqd, ready=1)
     post(nsqd, f"/{kind}/pause?topic=t&channel=c")
     post(nsqd, "/pub?topic=t", b"x")
     stats = topic_stats(nsqd)["t"] if kind == "topic" else channel_stats(nsqd)
@@ -154,10 +151,10 @@ def test_the_limit_on_consumers(either):
     assert refusal == "E_SUB_FAILED SUB failed consumers for t:c exceeds limit of 1"
 
 
-def test_a_consumer_that_does_not_read_is_sent_no_more(lab):
-    nsqd = lab.nsqd()
-    consumer = lab.consumer(nsqd, ready=100)
-    producer = lab.connect(nsqd)
+def test_a_consumer_that_does_not_read_is_sent_no_more(harness):
+    nsqd = harness.nsqd()
+    consumer = harness.consumer(nsqd, ready=100)
+    producer = harness.connect(nsqd)
     for _ in range(40):
         producer.publish("t", [bytes(1_000_000)])
     assert channel_stats(nsqd)["depth"] > 20

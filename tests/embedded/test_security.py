@@ -45,11 +45,11 @@ def test_a_client_certificate_is_demanded_and_named_to_the_auth_server(either):
     assert auth.requests[0][0] == "/auth?common_name=billing&remote_ip=127.0.0.1&secret=s&tls=true"
 
 
-def test_plain_http_is_sent_on_to_https(lab):
-    nsqd = lab.nsqd("--tls-required", *lab.tls_flags())
+def test_plain_http_is_sent_on_to_https(harness):
+    nsqd = harness.nsqd("--tls-required", *harness.tls_flags())
     port = json.loads(request(nsqd, "GET", "/ping")[2])["https_port"]
     assert nsqd.https_address == f"127.0.0.1:{port}"
-    connection = http.client.HTTPSConnection(nsqd.https_address, context=lab.tls_context())
+    connection = http.client.HTTPSConnection(nsqd.https_address, context=harness.tls_context())
     with contextlib.closing(connection):
         connection.request("GET", "/ping")
         assert connection.getresponse().read() == b"OK"
@@ -71,16 +71,16 @@ def test_a_malformed_answer_grants_nothing(either, reply):
     assert either.connect(nsqd).ask("AUTH", b"s") == "E_AUTH_FAILED AUTH failed"
 
 
-def test_one_working_auth_server_is_enough(lab):
-    broken = lab.auth_server({"s": {"status": 500, "body": ""}})
-    nsqd = lab.nsqd(broken.flag, lab.auth_server({"s": answer(EVERYTHING)}).flag)
+def test_one_working_auth_server_is_enough(harness):
+    broken = harness.auth_server({"s": {"status": 500, "body": ""}})
+    nsqd = harness.nsqd(broken.flag, harness.auth_server({"s": answer(EVERYTHING)}).flag)
     for _ in range(8):
-        assert json.loads(lab.connect(nsqd).ask("AUTH", b"s"))["permission_count"] == 1
+        assert json.loads(harness.connect(nsqd).ask("AUTH", b"s"))["permission_count"] == 1
 
 
-def test_expired_grants_are_fetched_again(lab):
-    auth = lab.auth_server({"s": answer(EVERYTHING, ttl=1)})
-    peer = lab.connect(lab.nsqd(auth.flag))
+def test_expired_grants_are_fetched_again(harness):
+    auth = harness.auth_server({"s": answer(EVERYTHING, ttl=1)})
+    peer = harness.connect(harness.nsqd(auth.flag))
     peer.ask("AUTH", b"s")
     auth.answers["s"] = answer(EVERYTHING | {"topic": "other"})
     time.sleep(1.01)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.embedded.lab import BACKENDS, Lab
+from tests.embedded.harness import BACKENDS, Harness
 from tests.embedded.peer import codec
 
 FOLDER = Path(__file__).parent.parent / "recordings"
@@ -21,14 +21,14 @@ SLOW_ON_REAL = {"dpub", "req", "timeout_and_touch"}
 
 
 class Replay:
-    def __init__(self, lab, recording):
+    def __init__(self, harness, recording):
         flags = list(recording["nsqd_flags"])
         if recording.get("needs") == "tls":
-            flags += lab.tls_flags()
+            flags += harness.tls_flags()
         if recording.get("needs") == "auth":
-            flags.append(lab.auth_server(recording["auth_server"]).flag)
-        self.lab = lab
-        self.nsqd = lab.nsqd(*flags)
+            flags.append(harness.auth_server(recording["auth_server"]).flag)
+        self.harness = harness
+        self.nsqd = harness.nsqd(*flags)
         self.peer = None
         self.live = {}  # The live id and timestamp for each recorded id.
 
@@ -48,7 +48,7 @@ class Replay:
     def send(self, recorded):
         """Send the very bytes recorded, up to the first that name a message."""
         if self.peer is None:
-            self.peer = self.lab.connect(self.nsqd, magic=b"")
+            self.peer = self.harness.connect(self.nsqd, magic=b"")
             self.decompress, self.diverged = bytes, False
         try:
             plain = self.decompress(recorded).decode("latin-1")
@@ -83,8 +83,8 @@ class Replay:
 
 
 def replay(backend, recording):
-    with Lab(backend) as lab:
-        Replay(lab, recording).run(recording["steps"])
+    with Harness(backend) as harness:
+        Replay(harness, recording).run(recording["steps"])
 
 
 def waiting(name):

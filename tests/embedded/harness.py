@@ -83,7 +83,7 @@ class AuthHandler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class Lab(contextlib.ExitStack):
+class Harness(contextlib.ExitStack):
     def __init__(self, backend="embedded"):
         super().__init__()
         self.backend = backend
