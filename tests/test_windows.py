@@ -92,6 +92,7 @@ def test_a_reset_that_is_no_refusal_is_retried(make_cluster, topic, monkeypatch)
     cluster = make_cluster(lookupds=0)
     monkeypatch.setattr(Connection, "send", reset_once)
     direct(cluster).publish(topic, b"x")
+    assert Connection.send is not reset_once  # The reset did happen.
     assert stored(cluster.nsqds[0], topic) == 1
 
 

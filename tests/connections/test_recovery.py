@@ -42,15 +42,15 @@ def test_the_same_loop_resumes_after_a_restart(make_cluster, topic, through_look
 @pytest.mark.parametrize("fault", ["frozen node", "stalled relay"])
 def test_a_silent_node_is_noticed_and_delays_no_other(make_cluster, topic, fault):
     cluster = make_cluster(nsqds=2)
-    sick, sound = cluster.nsqds
+    silent, healthy = cluster.nsqds
     events = []
-    with Relay(sick.tcp_address) as relay:
+    with Relay(silent.tcp_address) as relay:
         nsq = cluster.client(
-            nsqd=[relay.address, sound.tcp_address], heartbeat_interval=1, on_event=events.append
+            nsqd=[relay.address, healthy.tcp_address], heartbeat_interval=1, on_event=events.append
         )
         with nsq.subscribe(topic, "c") as messages:
             bodies = collect(messages)
-            sick.freeze() if fault == "frozen node" else relay.stall()
+            silent.freeze() if fault == "frozen node" else relay.stall()
             direct(cluster, 1).publish_many(topic, numbered(3000))
             eventually(lambda: len(bodies) == 3000)
             lost = eventually(lambda: [e for e in events if e.kind == "disconnected"], timeout=3)
@@ -60,7 +60,7 @@ def test_a_silent_node_is_noticed_and_delays_no_other(make_cluster, topic, fault
             time.sleep(0.5)
             assert time.process_time() - used < 0.25  # It waits; it does not spin.
 
-            sick.thaw()
+            silent.thaw()
             relay.resume()
             direct(cluster, 0).publish(topic, b"back")
             eventually(lambda: b"back" in bodies)
@@ -73,7 +73,7 @@ def test_subscribing_does_not_wait_out_a_frozen_node(make_cluster, topic):
     assert in_background(lambda: drain(direct(cluster, timeout=60), topic, limit=1)).result(10)
 
 
-def test_redials_back_off_and_can_be_limited(make_cluster, topic):
+def test_reconnection_backs_off_and_can_be_limited(make_cluster, topic):
     cluster = make_cluster()
     times = []
     nsq = direct(
@@ -100,7 +100,7 @@ def test_backoff_is_exponential_jittered_and_capped():
     assert 7.5 <= min(capped) < max(capped) <= 10
 
 
-def test_a_slow_or_raising_callback_harms_nothing(make_cluster, topic):
+def test_a_slow_or_raising_callback_harms_nothing(make_cluster, topic, caplog):
     release = threading.Event()
 
     def on_event(event):
@@ -108,9 +108,15 @@ def test_a_slow_or_raising_callback_harms_nothing(make_cluster, topic):
         raise RuntimeError("a bad callback")
 
     nsq = make_cluster().client(on_event=on_event)
-    nsq.publish(topic, b"x")
-    assert drain(nsq, topic, limit=1) == [b"x"]
+
+    def round_trip():
+        nsq.publish(topic, b"x")
+        return drain(nsq, topic, limit=1)
+
+    assert in_background(round_trip).result(20) == [b"x"]  # The callback is still waiting.
     release.set()
+    eventually(lambda: "a bad callback" in caplog.text)
+    assert round_trip() == [b"x"]
 
 
 @pytest.mark.parametrize("what", ["topic", "channel"])

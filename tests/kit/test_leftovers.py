@@ -26,6 +26,8 @@ try:
     Cluster(backend=backend, nsqd_flags=["--no-such-flag=1"])
 except ClusterError:
     assert not os.listdir(os.environ["TMPDIR"])
+else:
+    sys.exit("the start did not fail")
 """,
     "Ctrl-C during the start": """
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,6 +36,8 @@ try:
     Cluster(backend=backend, nsqds=3)
 except KeyboardInterrupt:
     assert not os.listdir(os.environ["TMPDIR"])
+else:
+    sys.exit("the start was not interrupted")
 """,
     "exit of a forked child": """
 with Cluster(backend=backend) as cluster:

@@ -23,13 +23,13 @@ def splits(data):
     """Yield iterators over `data`: whole, byte by byte at first, and at random."""
     yield iter([data])
     yield split(data, [1] * 2000 + [1 if len(data) < 10_000 else 9973])
-    dice = random.Random(len(data))
+    rng = random.Random(len(data))
     for most in (3, 10, 40, 400, 70_000):
-        yield split(data, [dice.randint(1, most) for _ in range(50)] + [len(data) // 20 + 1])
+        yield split(data, [rng.randint(1, most) for _ in range(50)] + [len(data) // 20 + 1])
 
 
 def negotiate(stream, pieces):
-    """A recording can run ahead of the questions, so a last read may have nothing to add."""
+    """One read may hold replies to commands not yet sent, so an empty read is added at the end."""
     return converse(handshake.negotiate(stream, {}, None, lambda: b"good"), chain(pieces, [b""]))
 
 
@@ -77,9 +77,13 @@ def test_nothing_follows_identify_once_tls_is_declined():
     assert len(list(filter(None, writes))) == 1
 
 
-@pytest.mark.parametrize("name", CONNECTIONS)
+def recorded_errors(name):
+    return [reply for each in CONNECTIONS[name] for reply in each.replies if reply.is_error]
+
+
+@pytest.mark.parametrize("name", [name for name in CONNECTIONS if recorded_errors(name)])
 def test_each_recorded_error_becomes_the_right_exception(name):
-    for reply in (reply for each in CONNECTIONS[name] for reply in each.replies if reply.is_error):
+    for reply in recorded_errors(name):
         error, code = refusals.explain(reply.text), reply.text.split()[0].decode()
         if name == "tls_required":
             assert isinstance(error, TLSError)
