@@ -4,5 +4,5 @@
     python -m benchmarks.render     turn the results into the documentation's tables and chart
 
 `cases` says what is measured and `goals` what is expected. `rounds` interleaves the contenders,
-`trials` stages one run and checks it against nsqd, and `contenders` is the code being timed.
+`trials` sets up one run and checks it against nsqd, and `contenders` is the code being timed.
 """

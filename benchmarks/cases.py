@@ -24,7 +24,7 @@ class Case:
     name: str
     title: str
     trial: str
-    """The method of `Trial` that stages it."""
+    """The method of `Trial` that runs it."""
     entries: Sequence[str]
     work: str = "consume"
     """The function of each contender that does it, unless the entry names a variant."""

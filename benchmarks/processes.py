@@ -18,7 +18,7 @@ POLL_INTERVAL = 0.02
 
 
 class Child:
-    """A process whose failure or lateness raises `Unable`, with its last words as the reason."""
+    """A process. If it times out or fails, `Unable` says so or gives its last line of stderr."""
 
     def __init__(
         self,
@@ -74,12 +74,12 @@ class Child:
 
     def wait_for_exit(self) -> dict[str, Any]:
         """Return a report like a meter's, for the whole life of the process."""
-        executioner = threading.Timer(self._time_left(), self._process.kill)
-        executioner.start()
+        kill_timer = threading.Timer(self._time_left(), self._process.kill)
+        kill_timer.start()
         try:
             _, status, used = os.wait4(self.pid, 0)
         finally:
-            executioner.cancel()
+            kill_timer.cancel()
         seconds = time.perf_counter() - self._started
         self._process.returncode = os.waitstatus_to_exitcode(status)
         if not self._time_left():

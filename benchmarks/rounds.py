@@ -1,4 +1,4 @@
-"""Interleaved rounds of one case, so that the machine's moods fall on every contender alike."""
+"""Interleaved rounds of one case, so that changes in load affect every contender alike."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -81,9 +81,9 @@ class Servers:
 
     def pace(self, count: int) -> None:
         """Publish time-stamped messages at the case's rate, each to a node chosen at random."""
-        rate, burst, dice = self._case.rate, self._case.burst, random.Random(self._topics_used)
+        rate, burst, rng = self._case.rate, self._case.burst, random.Random(self._topics_used)
         if burst == 1:
-            times = list(accumulate(dice.expovariate(rate) for _ in range(count)))
+            times = list(accumulate(rng.expovariate(rate) for _ in range(count)))
         else:
             times = [(number - number % burst) / rate for number in range(count)]
         topic, bodies = self.topic.encode(), cycle(self._bodies)
@@ -95,7 +95,7 @@ class Servers:
                 time.sleep(max(0, start + times[sent] - time.monotonic()))
                 due = max(bisect_right(times, time.monotonic() - start) - sent, 1)
                 sent += due
-                for sock, share in Counter(dice.choices(socks, k=due)).items():
+                for sock, share in Counter(rng.choices(socks, k=due)).items():
                     # Replies are read late, so as not to wake while the consumer is being timed.
                     if unconfirmed[sock] >= MOST_UNCONFIRMED:
                         bare.confirm(sock, unconfirmed[sock])

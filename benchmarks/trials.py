@@ -1,4 +1,4 @@
-"""One run of one contender: set the stage, time it, and check its work against nsqd."""
+"""One run of one contender: prepare the topic, time it, and check its work against nsqd."""
 
 import dataclasses
 import json
@@ -223,7 +223,7 @@ class Trial:
 
     @contextmanager
     def _route(self) -> Iterator[tuple[list[str], Figures]]:
-        """Yield the addresses to dial, and figures that a relay fills in on the way out."""
+        """Yield the addresses to connect to, and figures that a relay fills in after the block."""
         relayed: Figures = {}
         if self.case.round_trip is None:
             yield self.servers.addresses, relayed

@@ -36,26 +36,26 @@ class Interrupter:
     loops and the waits between those.
     """
 
-    def __init__(self, dice):
-        self._dice = dice
+    def __init__(self, rng):
+        self._rng = rng
         self._extents = {}  # The steps and the seconds of each kind of action, when left alone.
         self._armed = False
-        self._profiler = self._step  # CPython 3.11 can call one that it has just let go of.
-        self.struck = 0
+        self._profiler = self._step  # Keep it alive: CPython 3.11 may call it after its removal.
+        self.interrupts = 0
         self.replaced = None
-        signal.signal(signal.SIGALRM, self._strike)
+        signal.signal(signal.SIGALRM, self._interrupt)
 
     def run(self, action, *args):
         """Return whether `action` came to its end."""
         faulthandler.dump_traceback_later(20, exit=True)
-        self._steps, self._strike_at, delay = 0, None, 0
+        self._steps, self._interrupt_at, delay = 0, None, 0
         extents = self._extents.setdefault(action.__name__, [])
         if len(extents) > 1:
-            steps, seconds = self._dice.choice(extents)
-            if self._dice.random() < 0.75:
-                self._strike_at = self._dice.uniform(0, steps)
+            steps, seconds = self._rng.choice(extents)
+            if self._rng.random() < 0.75:
+                self._interrupt_at = self._rng.uniform(0, steps)
             else:
-                delay = self._dice.uniform(1e-6, seconds)
+                delay = self._rng.uniform(1e-6, seconds)
         began = time.monotonic()
         try:
             try:
@@ -66,7 +66,7 @@ class Interrupter:
             finally:
                 self._armed = False
         except KeyboardInterrupt as interrupt:
-            self.struck += 1
+            self.interrupts += 1
             self.replaced = interrupt.__context__
             return False
         finally:
@@ -82,31 +82,31 @@ class Interrupter:
         # Nor does one come between a lock's __enter__ and its block, apart from a bug in 3.14.
         if is_start or (event == "c_return" and function.__name__ != "__enter__"):
             self._steps += 1
-            if self._strike_at is not None and self._steps >= self._strike_at:
-                self._strike()
+            if self._interrupt_at is not None and self._steps >= self._interrupt_at:
+                self._interrupt()
 
-    def _strike(self, *_):
+    def _interrupt(self, *_):
         if self._armed:
             self._armed = False
             raise KeyboardInterrupt
 
 
 class Publishing:
-    """nsqd rejects some of the bodies, so that a reply out of step gives itself away."""
+    """nsqd rejects some of the bodies, so a reply that is matched to the wrong one is noticed."""
 
-    def __init__(self, nsq, dice):
-        self._nsq, self._dice = nsq, dice
+    def __init__(self, nsq, rng):
+        self._nsq, self._rng = nsq, rng
         self._serial = itertools.count()
         self._confirmed = set()
 
     def bodies(self, count):
         bodies = [b"%d" % next(self._serial) for _ in range(count)]
-        if self._dice.random() < 0.3:
-            bodies[self._dice.randrange(count)] += b"." * MAX_SIZE
+        if self._rng.random() < 0.3:
+            bodies[self._rng.randrange(count)] += b"." * MAX_SIZE
         return bodies
 
     def settle(self, bodies, call, *args):
-        """Make a call that answers for `bodies`, and note which of them it confirmed."""
+        """Make a call that must confirm or report each of `bodies`, and note those confirmed."""
         unconfirmed = set()
         try:
             call(*args)
@@ -127,7 +127,7 @@ class Publishing:
 
 
 class Consuming:
-    """Finishes most messages, leaves the rest unanswered, and remembers which was which."""
+    """Finishes most messages, leaves the rest unacknowledged, and remembers which was which."""
 
     def __init__(self, nsq, admin, count):
         self._nsq, self._admin = nsq, admin
@@ -185,19 +185,19 @@ def _leave_block(message):
         pass
 
 
-def publishing(nsq, admin, dice, interrupter):
-    books = Publishing(nsq, dice)
+def publishing(nsq, admin, rng, interrupter):
+    checker = Publishing(nsq, rng)
 
     def publish_list():
-        bodies = books.bodies(5)
-        books.settle(bodies, nsq.publish_many, TOPIC, bodies)
+        bodies = checker.bodies(5)
+        checker.settle(bodies, nsq.publish_many, TOPIC, bodies)
 
     def publish_iterator():
-        bodies, taken = books.bodies(5), []
-        books.settle(taken, nsq.publish_many, TOPIC, (taken.append(b) or b for b in bodies))
+        bodies, taken = checker.bodies(5), []
+        checker.settle(taken, nsq.publish_many, TOPIC, (taken.append(b) or b for b in bodies))
 
     def pipeline():
-        bodies, taken = books.bodies(5), []
+        bodies, taken = checker.bodies(5), []
 
         def block():
             with nsq.pipeline() as pipe:
@@ -205,19 +205,19 @@ def publishing(nsq, admin, dice, interrupter):
                     taken.append(body)
                     pipe.publish(TOPIC, body)
 
-        books.settle(taken, block)
+        checker.settle(taken, block)
 
     for _ in range(80):
-        for action in (books.publish, publish_list, publish_iterator, pipeline):
+        for action in (checker.publish, publish_list, publish_iterator, pipeline):
             interrupter.run(action)
-            books.publish()
-    books.check()
-    books.settle([], nsq.close)  # It reports the rejections in pipelines that were left early.
+            checker.publish()
+    checker.check()
+    checker.settle([], nsq.close)  # It reports the rejections in pipelines that were left early.
 
 
-def one_pipeline(nsq, admin, dice, interrupter):
-    """What an interrupted flush was waiting for, the next flush answers for."""
-    books, pipe, taken, refused = Publishing(nsq, dice), nsq.pipeline(), [], []
+def one_pipeline(nsq, admin, rng, interrupter):
+    """The next flush confirms or reports the messages that an interrupted flush waited for."""
+    checker, pipe, taken, refused = Publishing(nsq, rng), nsq.pipeline(), [], []
 
     def publish_and_flush(bodies):
         try:
@@ -230,30 +230,30 @@ def one_pipeline(nsq, admin, dice, interrupter):
 
     for _ in range(120):
         # Python 3.10 also handles signals on entering `except`, where one replaces the error.
-        ended = interrupter.run(publish_and_flush, books.bodies(3))
+        ended = interrupter.run(publish_and_flush, checker.bodies(3))
         if not ended and isinstance(interrupter.replaced, PublishError):
             refused.append(interrupter.replaced)
         publish_and_flush([])
         unconfirmed = [pair for error in refused for pair in error.unconfirmed]
-        books.settle(set(taken) - {body for _, body in unconfirmed}, pipe.flush)
+        checker.settle(set(taken) - {body for _, body in unconfirmed}, pipe.flush)
         taken.clear()
         refused.clear()
-    books.check()
+    checker.check()
 
 
-def one_subscription(nsq, admin, dice, interrupter):
-    books = Consuming(nsq, admin, 3000)
+def one_subscription(nsq, admin, rng, interrupter):
+    checker = Consuming(nsq, admin, 3000)
     with nsq.subscribe(TOPIC, "c") as messages:
         for _ in range(150):
-            for loop in (books.by_id, books.by_block, books.by_batch):
+            for loop in (checker.by_id, checker.by_block, checker.by_batch):
                 interrupter.run(loop, messages)
-                books.finish_again()
-    books.check_closed()
-    books.check()
+                checker.finish_again()
+    checker.check_closed()
+    checker.check()
 
 
-def subscribing_and_closing(nsq, admin, dice, interrupter):
-    books = Consuming(nsq, admin, 1000)
+def subscribing_and_closing(nsq, admin, rng, interrupter):
+    checker = Consuming(nsq, admin, 1000)
     opened = []
 
     def subscribe():
@@ -263,32 +263,32 @@ def subscribing_and_closing(nsq, admin, dice, interrupter):
         while not interrupter.run(subscribe):
             pass
         messages = opened.pop()
-        interrupter.run(books.by_id, messages)
-        books.finish_again()
+        interrupter.run(checker.by_id, messages)
+        checker.finish_again()
         if not interrupter.run(messages.close):
             messages.close()
-        books.check_closed()
+        checker.check_closed()
         opened.clear()
-    eventually(lambda: not books.channel().clients)
-    books.check()
+    eventually(lambda: not checker.channel().clients)
+    checker.check()
 
 
-def closing_the_client(nsq, admin, dice, interrupter):
+def closing_the_client(nsq, admin, rng, interrupter):
     """An interrupt may end the wait for a pipeline; the next close then reports its message."""
-    books, confirmed = Consuming(nsq, admin, 500), set()
+    checker, confirmed = Consuming(nsq, admin, 500), set()
     address = f"127.0.0.1:{admin.info()['tcp_port']}"
     for body in numbered(30):
         client = nsq.for_node(address)
         messages = client.subscribe(TOPIC, "c")
-        books.by_block(messages)
+        checker.by_block(messages)
         pipe = client.pipeline()
         pipe.publish("other", body)
         with suppress(PublishError):
             if not interrupter.run(client.close):
                 client.close()
             confirmed.add(body)
-        books.check_closed()
-    books.check()
+        checker.check_closed()
+    checker.check()
     assert confirmed <= set(drain(nsq, "other"))
 
 
@@ -298,16 +298,16 @@ def _unless_interrupt(unraisable):
         sys.__unraisablehook__(unraisable)
 
 
-def play(scenario, tcp_address, http_address, seed, compression=""):
-    dice = random.Random(seed)
+def run_scenario(scenario, tcp_address, http_address, seed, compression=""):
+    rng = random.Random(seed)
     # The scenarios give the client good reasons to warn. Only its own crashes reach stderr.
     logging.getLogger("simplensq").addFilter(lambda record: record.exc_info)
     sys.unraisablehook = _unless_interrupt
     interrupter = Interrupter(random.Random(seed))
     # A client that is kept off the CPU must not take that for a fault and refuse good messages.
     with Client(tcp_address, timeout=15, compression=compression or None) as nsq:
-        globals()[scenario](nsq, NsqdAdmin(http_address), dice, interrupter)
-    assert interrupter.struck >= 5, "hardly anything was interrupted"
+        globals()[scenario](nsq, NsqdAdmin(http_address), rng, interrupter)
+    assert interrupter.interrupts >= 5, "hardly anything was interrupted"
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer signal")
@@ -337,4 +337,4 @@ def test_the_client_stays_sound(make_cluster, scenario, compression):
 
 
 if __name__ == "__main__":
-    play(*sys.argv[1:])
+    run_scenario(*sys.argv[1:])

@@ -122,7 +122,7 @@ def test_run_dispatches_on_the_callers_thread_and_can_run_again(cluster, make_bu
     assert threads == [threading.current_thread()] * 2
 
 
-def test_close_waits_for_the_handler_and_keeps_its_answer(cluster, make_bus, topic):
+def test_close_waits_for_the_handler_and_sends_its_finish(cluster, make_bus, topic):
     started = threading.Event()
     bus = make_bus()
     bus.process(topic, lambda value, subject: (started.set(), time.sleep(0.3)))

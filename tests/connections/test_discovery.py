@@ -1,4 +1,4 @@
-"""Finding nodes and topics through lookupd, well or sick."""
+"""Finding nodes and topics through lookupd, also when a lookupd is faulty."""
 
 import logging
 import socket
@@ -49,7 +49,7 @@ def test_good_answers_are_joined_whatever_the_other_lookupds_do(make_cluster, to
     assert sorted(bodies) == numbered(10)
 
 
-def test_without_lookupd_connections_stay_and_are_redialled(make_cluster, topic):
+def test_without_lookupd_connections_stay_and_are_reopened(make_cluster, topic):
     cluster = make_cluster()
     node = cluster.nsqds[0]
     direct(cluster).publish(topic, b"first")

@@ -110,7 +110,7 @@ def _in_flight():
 
 
 def http_body(data):
-    """Every decoder of nsqd's and nsqlookupd's answers. A node that one lists can be dialled."""
+    """Every decoder of nsqd's and nsqlookupd's answers. A listed node has a valid address."""
     decoders = [answers.pong, answers.done, answers.info, answers.option, answers.stats]
     for decode in [
         *decoders,
@@ -126,7 +126,7 @@ def http_body(data):
 
 
 def http_response(data):
-    """A lookup, down to the status line and the headers. It gets a socket pair, not a dial."""
+    """A lookup, down to the status line and the headers. It reads from a socket pair."""
     ours, theirs = socket.socketpair()
     with ours, theirs, mock.patch("urllib3.util.connection.create_connection", return_value=ours):
         theirs.sendall(data)
@@ -136,7 +136,7 @@ def http_response(data):
 
 
 def address(data):
-    """What is accepted prints in a form that means the same. Nothing is dialled."""
+    """What is accepted prints in a form that means the same. No connection is made."""
     text = data.decode(errors="surrogateescape")
     for parse_address in (addresses.tcp, partial(addresses.http, default_port=4161)):
         try:

@@ -275,14 +275,14 @@ def test_processes_that_share_a_spool_send_each_message_once(make_cluster, topic
 
 def test_kills_at_random_points_lose_nothing(make_cluster, topic, path, nowhere):
     """``SPOOL_KILL_ROUNDS`` makes it longer."""
-    cluster, dice, accepted = make_cluster(lookupds=0), random.Random(1), []
+    cluster, rng, accepted = make_cluster(lookupds=0), random.Random(1), []
     for turn in range(int(os.environ.get("SPOOL_KILL_ROUNDS", 3))):
         publishers = [python(PUBLISHER, nowhere, path, topic, f"{n}{turn}", 10**6) for n in "ab"]
         accepted += [publisher.stdout.readline().strip() for publisher in publishers]
         flusher = python(FLUSHER, cluster.nsqds[0].tcp_address, path)
         assert flusher.stdout.readline() == "ready\n"
-        for process in dice.sample([*publishers, flusher], 3):
-            time.sleep(dice.uniform(0, 0.04))
+        for process in rng.sample([*publishers, flusher], 3):
+            time.sleep(rng.uniform(0, 0.04))
             process.kill()
         for process in [*publishers, flusher]:
             with process:

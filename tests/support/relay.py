@@ -53,15 +53,15 @@ class Relay(Server):
             back.join()
 
     def _forward(self, source, sink, log):
-        dice = None if self._seed is None else random.Random(self._seed)
+        rng = None if self._seed is None else random.Random(self._seed)
         with suppress(OSError):
-            while data := source.recv(dice.choice([1, 3, 9, 40, 999, 65536]) if dice else 65536):
+            while data := source.recv(rng.choice([1, 3, 9, 40, 999, 65536]) if rng else 65536):
                 self._flowing.wait()
                 if source in self._forgotten:
                     continue
                 if log is not None:
                     log += data
-                if pause := self.delay or (dice and dice.random() < 0.05 and 0.002):
+                if pause := self.delay or (rng and rng.random() < 0.05 and 0.002):
                     time.sleep(pause)
                 sink.sendall(data)
         self._flowing.wait()

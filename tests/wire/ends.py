@@ -32,9 +32,9 @@ def message_frame(timestamp, attempts, nsqd_id, body):
 def parse(stream, pieces):
     """Return the replies, and the messages as `(timestamp, attempts, id, body)`."""
     replies, messages = [], []
-    for lot in itertools.chain.from_iterable(map(stream.frames, pieces)):
-        replies += lot.replies
-        for stamp, nsqd_id, body in zip(lot.stamps, lot.ids, lot.bodies, strict=True):
+    for parsed in itertools.chain.from_iterable(map(stream.frames, pieces)):
+        replies += parsed.replies
+        for stamp, nsqd_id, body in zip(parsed.stamps, parsed.ids, parsed.bodies, strict=True):
             messages.append((*frames.read_stamp(stamp), nsqd_id, body))
     return replies, messages
 

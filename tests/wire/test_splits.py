@@ -79,10 +79,10 @@ def test_a_publisher_gets_each_reply_once_and_in_order(tls, codec, items, sizes)
 @each_codec
 @pytest.mark.parametrize("read_size", [4093, 1 << 20])
 def test_large_bodies_cross_in_both_directions(tls, codec, read_size):
-    pair, dice = Pair(tls, codec), random.Random(1)
+    pair, rng = Pair(tls, codec), random.Random(1)
     # Around a TLS record, a snappy chunk and the most that deflate yields at once.
     for size in (16_384 - 34, 16_384, 65_536 - 34, 65_537, 2**20 - 34, 2**20 - 33, 2**21):
-        for body in (bytes(size), dice.randbytes(min(size, 200_000))):
+        for body in (bytes(size), rng.randbytes(min(size, 200_000))):
             message = (1, 1, b"0" * 16, body)
             wire = pair.server_writes(encode(message))
             assert parse(pair.stream, split(wire, [read_size])) == ([], [message])

@@ -1,4 +1,4 @@
-"""Peers that are not an nsqd, or not a sane one, get a quick and clear error."""
+"""A peer that is not an nsqd, or that breaks the protocol, causes a quick and clear error."""
 
 import struct
 import threading
@@ -57,7 +57,7 @@ def test_nonsense_in_mid_stream(sent, match):
             in_background(next, nsq.subscribe("t", "c")).result(10)
 
 
-def test_a_flood_that_expands_a_thousandfold_is_given_back_in_bounded_memory():
+def test_a_flood_that_expands_a_thousandfold_is_requeued_in_bounded_memory():
     compressor = zlib.compressobj(wbits=-15)
     ok = deflated(frame(b"OK"))
     flood = b"".join(compressor.compress(message(number, bytes(2**20))) for number in range(100))
