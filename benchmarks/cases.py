@@ -102,7 +102,7 @@ _GOAL_CASES = [
         busy_threads=4,
     ),
     Case(
-        "fleet",
+        "burst-of-jobs",
         "16 jobs of 1.5 s in a burst on 3 nodes, for 8 idle processes",
         "burst",
         ["simplensq"],

@@ -105,7 +105,12 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
         for nodes in STEADY_NODES[1:]:
             yield f"{title}: CPU, {nodes} nodes / 1", _growth(f"{case}x{nodes}", case), AT_MOST, 2
     yield "Steady 100/s: p99 / pynsq", _versus("steady-100", "p99_ms", "pynsq"), AT_MOST, 0.05
-    yield "Burst of slow jobs for a fleet: time / ideal", _figure("fleet", "slowdown"), AT_MOST, 1.1
+    yield (
+        "Burst of slow jobs on 8 processes: time / ideal",
+        _figure("burst-of-jobs", "slowdown"),
+        AT_MOST,
+        1.1,
+    )
 
     for title, case, entry, speedup in (
         ("publish", "publish", "simplensq", 1.3),

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError, TLSError
 from simplensq.net import http
+from tests.support import eventually
 
 PRODUCER = {"broadcast_address": "nsqd.example", "tcp_port": 4150, "http_port": 4151}
 
@@ -73,14 +74,6 @@ def dead_address():
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{sock.getsockname()[1]}"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 10
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return result
 
 
 # NSQ servers
@@ -332,7 +325,7 @@ def test_answers_from_before_version_1_are_unwrapped(scripted):
     assert LookupdAdmin(scripted(reply(unknown, 500)).address).lookup("t") == []
 
 
-def test_a_producer_that_cannot_be_dialled_spoils_no_other(scripted, caplog):
+def test_a_producer_with_an_unusable_address_spoils_no_other(scripted, caplog):
     hosts = ["", "no such/name", "a" * 300, "::1", "nsqd.example"]
     listed = [PRODUCER | {"broadcast_address": host} for host in hosts]
     server = scripted(reply({"producers": [*listed, PRODUCER | {"tcp_port": 0}]}))

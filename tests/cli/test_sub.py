@@ -67,7 +67,7 @@ def test_a_closed_pipe_loses_nothing(run, cluster, topic):
 
 
 def _block(start, cluster, topic, *options):
-    """Return a program that has filled its pipe, and given back all but one message."""
+    """Return a program that has filled its pipe, and requeued all but one message."""
     bodies = numbered(1500, size=1000)
     cluster.client().publish_many(topic, bodies)
     program = start("sub", topic, "c", *options, *tcp(cluster))

@@ -32,7 +32,7 @@ HEARTBEAT = 30
 class World:
     def __init__(self, monkeypatch, seed=0, nodes=1, round_trip=0.0002, **flags):
         self.now = 1000.0
-        self.dice = random.Random(seed)
+        self.rng = random.Random(seed)
         self.one_way = round_trip / 2
         self._events, self._order = [], itertools.count()
         self.nodes = [Nsqd(self, f"127.0.0.1:{1 + index}", **flags) for index in range(nodes)]
@@ -46,7 +46,7 @@ class World:
         self.published = {}
         for module in subscription, logs, events:
             monkeypatch.setattr(module, "monotonic", lambda: self.now)
-        monkeypatch.setattr(backoff, "chance", self.dice.random)
+        monkeypatch.setattr(backoff, "chance", self.rng.random)
 
     def after(self, seconds, action):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
@@ -161,7 +161,7 @@ class Nsqd:
     def _start_scanning(self):
         if (self.in_flight or self.deferred) and not self._is_scanning:
             self._is_scanning = True
-            self.world.after(self.scan_interval * self.world.dice.uniform(0.5, 1), self._scan)
+            self.world.after(self.scan_interval * self.world.rng.uniform(0.5, 1), self._scan)
 
     def _scan(self):
         now, self._is_scanning = self.world.now, False

@@ -19,7 +19,7 @@ def cluster(make_cluster):
     return make_cluster()
 
 
-def test_an_answer_goes_out_while_the_loop_body_is_busy(cluster, topic):
+def test_an_ack_goes_out_while_the_loop_body_is_busy(cluster, topic):
     nsq = cluster.client()
     nsq.publish(topic, b"x")
     for message_id, _ in nsq.subscribe(topic, "c", limit=1):
@@ -27,7 +27,7 @@ def test_an_answer_goes_out_while_the_loop_body_is_busy(cluster, topic):
         assert eventually(lambda: consumers(cluster, topic)[0].finish_count == 1)
 
 
-def test_equal_strings_answer_from_any_thread_after_the_loop(make_cluster, topic):
+def test_equal_strings_acknowledge_from_any_thread_after_the_loop(make_cluster, topic):
     cluster = make_cluster(nsqds=2)
     nsq = cluster.client()
     nsq.publish_many(topic, numbered(500))
@@ -35,7 +35,7 @@ def test_equal_strings_answer_from_any_thread_after_the_loop(make_cluster, topic
     random.Random(1).shuffle(ids)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(nsq.finish, ids))
-    # The subscription was dropped, so it leaves once its messages are answered.
+    # The subscription was dropped, so it leaves once its messages are acknowledged.
     eventually(lambda: not consumers(cluster, topic))
     assert not +totals(cluster, topic)
 
@@ -48,7 +48,7 @@ def test_a_requeued_message_comes_back_with_the_same_id(cluster, topic):
         nsq.requeue(first.id, delay=0)
         second = next(messages)
         assert (second, first.attempts, second.attempts) == (first, 1, 2)
-        first.finish()  # That delivery has had its answer.
+        first.finish()  # That delivery has been acknowledged.
         second.requeue(delay=600)
         eventually(lambda: totals(cluster, topic)["deferred"] == 1)
 
@@ -66,7 +66,7 @@ def test_with_finishes_or_requeues(cluster, topic):
     assert +totals(cluster, topic) == {"deferred": 1, "depth": 1, "requeue_count": 2}
 
 
-def test_the_first_answer_wins(cluster, topic):
+def test_the_first_ack_wins(cluster, topic):
     nsq = cluster.client()
     nsq.publish_many(topic, numbered(3))
     with nsq.subscribe(topic, "c", max_in_flight=1, limit=3) as messages:
@@ -81,7 +81,7 @@ def test_the_first_answer_wins(cluster, topic):
     assert not +totals(cluster, topic)
 
 
-def test_an_answer_after_the_timeout_is_late_and_harmless(cluster, topic, caplog):
+def test_an_ack_after_the_timeout_is_late_and_harmless(cluster, topic, caplog):
     events = []
     nsq = direct(cluster, msg_timeout=1, on_event=events.append)
     direct(cluster).publish(topic, b"x")
@@ -95,7 +95,7 @@ def test_an_answer_after_the_timeout_is_late_and_harmless(cluster, topic, caplog
     assert "came after its timeout" in caplog.text
 
 
-def test_an_answer_never_goes_to_another_connection(cluster, topic):
+def test_an_ack_never_goes_to_another_connection(cluster, topic):
     direct(cluster).publish_many(topic, numbered(2))
     with Relay(cluster.nsqds[0].tcp_address, record=True) as relay:
         nsq = cluster.client(nsqd=relay.address)
@@ -137,10 +137,10 @@ def test_a_loop_stalled_by_its_own_messages_says_so_once(cluster, topic, caplog)
 
 
 @pytest.mark.parametrize("junk", ["", "0123456789abcdef", "a\nFIN b", None, 7, b"x", ["x"]])
-@pytest.mark.parametrize("answer", ["finish", "requeue", "touch"])
-def test_what_is_not_an_id_is_refused(junk, answer):
+@pytest.mark.parametrize("method", ["finish", "requeue", "touch"])
+def test_what_is_not_an_id_is_refused(junk, method):
     with pytest.raises(ValueError, match="not a message id"):
-        getattr(Client(), answer)(junk)
+        getattr(Client(), method)(junk)
 
 
 def test_a_late_finish_counts_for_a_later_subscription_and_keeps_nothing_alive(cluster, topic):

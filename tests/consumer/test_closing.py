@@ -68,7 +68,7 @@ def test_a_loop_that_is_left_gives_its_prefetch_back(make_cluster, topic):
     assert eventually(lambda: totals(cluster, topic)["depth"] == 2500, timeout=3)
 
 
-def test_a_dropped_subscription_leaves_once_its_message_is_answered(make_cluster, topic):
+def test_a_dropped_subscription_leaves_once_its_message_is_acknowledged(make_cluster, topic):
     cluster = make_cluster()
     nsq = direct(cluster)
     nsq.publish(topic, b"x")
@@ -81,7 +81,7 @@ def test_a_dropped_subscription_leaves_once_its_message_is_answered(make_cluster
     assert_left_cleanly(cluster, topic, 0)
 
 
-def test_closing_a_busy_subscription_loses_no_answer(make_cluster, topic):
+def test_closing_a_busy_subscription_loses_no_finish(make_cluster, topic):
     cluster = make_cluster()
     nsq = direct(cluster)
     nsq.publish_many(topic, numbered(9000, size=500))

@@ -69,7 +69,7 @@ def test_a_rejected_message_is_kept_if_dead_letter_fails(cluster, topic):
     assert totals(cluster, topic)["deferred"] == 1
 
 
-def test_reject_in_a_batch_block_buries_nothing(cluster, topic):
+def test_reject_in_a_batch_block_makes_no_dead_letter(cluster, topic):
     nsq, dead = direct(cluster), []
     nsq.publish_many(topic, numbered(5))
     with nsq.subscribe(topic, "c", dead_letter=dead.append) as messages:

@@ -148,7 +148,7 @@ def test_dedupe_knows_the_redelivery_after_a_late_finish(cluster, topic):
     assert +totals(cluster, topic) == {"timeout_count": 1}
 
 
-def test_dedupe_does_not_take_a_repeated_answer_for_a_late_finish(cluster, topic):
+def test_dedupe_does_not_take_a_repeated_ack_for_a_late_finish(cluster, topic):
     nsq = direct(cluster, msg_timeout=1)
     nsq.publish(topic, b"x")
     with nsq.subscribe(topic, "c", dedupe=True, idle_timeout=10) as messages:

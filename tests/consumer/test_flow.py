@@ -19,8 +19,8 @@ def make_world(monkeypatch):
 
 def publish_at_random(world, rate, seconds):
     time = 0
-    while (time := time + world.dice.expovariate(rate)) < seconds:
-        world.after(time, partial(world.publish, 1, world.dice.randrange(len(world.nodes))))
+    while (time := time + world.rng.expovariate(rate)) < seconds:
+        world.after(time, partial(world.publish, 1, world.rng.randrange(len(world.nodes))))
     world.run(seconds + 0.1)
 
 
@@ -112,7 +112,7 @@ def test_many_busy_nodes_are_read_together(make_world, rate):
     process = Process(world)
     world.run(0.01)
     for node in world.nodes:  # Real connections are not opened at one moment.
-        node.clients[0].timer_began_at -= world.dice.uniform(0, 0.025)
+        node.clients[0].timer_began_at -= world.rng.uniform(0, 0.025)
     publish_at_random(world, rate, 2)
     assert world.is_all_done()
     assert median(world.latencies()) < 0.02
@@ -159,7 +159,7 @@ def test_a_slow_loop_takes_from_one_node_at_a_time_and_from_each_in_turn(make_wo
 
 @pytest.mark.parametrize("nodes", [1, 3, 20])
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_a_fleet_shares_a_burst_of_slow_jobs(make_world, nodes, is_warm):
+def test_several_consumers_share_a_burst_of_slow_jobs(make_world, nodes, is_warm):
     world, seconds_each = make_world(nodes=nodes), 0
     for _ in range(8):
         Process(world, lambda body: (seconds_each, True))

@@ -1,6 +1,6 @@
-"""What a fleet concludes under uneven jobs, failures, crashes and outages, on a made-up clock.
+"""What consumers conclude under uneven jobs, failures, crashes and outages, on a made-up clock.
 
-Each seed draws another cluster, fleet and workload.
+Each seed draws another cluster, set of consumers and workload.
 """
 
 from bisect import bisect_left
@@ -30,56 +30,56 @@ def world(request, monkeypatch):
 
 def spread(world, count):
     for _ in range(count):
-        world.publish(1, world.dice.randrange(len(world.nodes)))
+        world.publish(1, world.rng.randrange(len(world.nodes)))
 
 
 def uneven(world, usual=0.002):
     """Return the seconds for one job, of which one in a hundred is slow."""
-    return world.dice.uniform(1.2, 3) if world.dice.random() < 0.01 else usual * world.dice.random()
+    return world.rng.uniform(1.2, 3) if world.rng.random() < 0.01 else usual * world.rng.random()
 
 
 def keep_running(world, make, count):
     """Run `count` processes, and start another whenever one has been killed."""
-    fleet = [make() for _ in range(count)]
+    processes = [make() for _ in range(count)]
 
     def supervise():
-        fleet[:] = [process if process.is_alive else make() for process in fleet]
+        processes[:] = [process if process.is_alive else make() for process in processes]
         world.after(0.5, supervise)
 
     supervise()
-    return fleet
+    return processes
 
 
 def restart_now_and_then(world, times):
     for _ in range(times):
-        node, when = world.dice.choice(world.nodes), world.dice.uniform(0, 6)
+        node, when = world.rng.choice(world.nodes), world.rng.uniform(0, 6)
         world.after(when, node.stop)
-        world.after(when + world.dice.uniform(0.1, 2), partial(setattr, node, "is_up", True))
+        world.after(when + world.rng.uniform(0.1, 2), partial(setattr, node, "is_up", True))
 
 
 def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
-    dice = world.dice
+    rng = world.rng
     spread(world, 600)
-    dice.choice(world.nodes).replay(dice.choice([0, 1, 50]))
+    rng.choice(world.nodes).replay(rng.choice([0, 1, 50]))
     restart_now_and_then(world, 2)
 
     def leak():
-        for client in dice.choice(world.nodes).clients:
-            client.in_flight += min(dice.choice([1, 3]), client.sent)
+        for client in rng.choice(world.nodes).clients:
+            client.in_flight += min(rng.choice([1, 3]), client.sent)
 
     def cut():
-        for client in list(dice.choice(world.nodes).clients):
+        for client in list(rng.choice(world.nodes).clients):
             client.hang_up()
 
     world.after(0.6, leak)
-    world.after(dice.uniform(0.05, 0.5), cut)
+    world.after(rng.uniform(0.05, 0.5), cut)
     options = {
-        "idle_timeout": dice.choice([0, 0.05, 1]),
-        "max_in_flight": dice.choice([1, 5, 2500]),
+        "idle_timeout": rng.choice([0, 0.05, 1]),
+        "max_in_flight": rng.choice([1, 5, 2500]),
     }
     job = lambda body: (uneven(world), True)  # noqa: E731
     while not world.is_all_done():
-        workers = dice.choice([1, 4])
+        workers = rng.choice([1, 4])
         process = Process(world, job, workers, **options)
         assert world.run(120, until=lambda: process.outcomes)  # noqa: B023
         if process.outcomes[0] is None:
@@ -90,31 +90,31 @@ def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
         world.run(10)
 
 
-def test_no_member_of_a_fleet_takes_an_outage_for_an_empty_queue(world):
+def test_none_of_several_consumers_takes_an_outage_for_an_empty_queue(world):
     spread(world, 300)
-    down = world.dice.choice(world.nodes)
+    down = world.rng.choice(world.nodes)
     world.after(0.05, down.stop)
-    fleet = [Process(world, lambda body: (0.01, True), idle_timeout=0.5) for _ in range(3)]
-    assert world.run(30, until=lambda: all(process.outcomes for process in fleet))
-    assert all(down.address in str(process.outcomes[0]) for process in fleet)
+    processes = [Process(world, lambda body: (0.01, True), idle_timeout=0.5) for _ in range(3)]
+    assert world.run(30, until=lambda: all(process.outcomes for process in processes))
+    assert all(down.address in str(process.outcomes[0]) for process in processes)
     assert not any(node.queue for node in world.nodes if node is not down)
 
 
 @pytest.mark.parametrize("has_faults", [False, True])
 def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults):
-    dice, most = world.dice, world.dice.choice([1, 2, 3, 5])
+    rng, most = world.rng, world.rng.choice([1, 2, 3, 5])
     spread(world, 700)
-    bad = set(dice.sample(sorted(world.published), 70))
+    bad = set(rng.sample(sorted(world.published), 70))
 
     def make():
         job = lambda body: (uneven(world), body not in bad)  # noqa: E731
-        return Process(world, job, dice.choice([1, 3]), max_attempts=most)
+        return Process(world, job, rng.choice([1, 3]), max_attempts=most)
 
-    fleet = keep_running(world, make, dice.choice([1, 2, 5]))
+    processes = keep_running(world, make, rng.choice([1, 2, 5]))
     if has_faults:
         restart_now_and_then(world, 1)
         for _ in range(3):
-            world.after(dice.uniform(0, 8), lambda: dice.choice(fleet).kill())
+            world.after(rng.uniform(0, 8), lambda: rng.choice(processes).kill())
     assert world.run(300, until=lambda: bad <= set(world.dead_letters) and world.is_all_done())
     assert set(world.dead_letters) == bad
     stored = {body: each for node in world.nodes for body, each in node.stored.items()}
@@ -125,7 +125,7 @@ def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults)
 
 @few_seeds
 def test_few_messages_are_handed_back_untried(world):
-    usual = world.dice.choice([0.0001, 0.002, 0.01])
+    usual = world.rng.choice([0.0001, 0.002, 0.01])
     for _ in range(8):
         Process(world, lambda body: (uneven(world, usual), True))
     if world.one_way > 0.001:  # Far from nsqd prefetch starts quickly, so one hand-back is large.
@@ -138,19 +138,17 @@ def test_few_messages_are_handed_back_untried(world):
 
 
 def test_only_a_message_that_kills_its_process_is_given_up(world):
-    dice, most = world.dice, world.dice.choice([1, 2, 4])
+    rng, most = world.rng, world.rng.choice([1, 2, 4])
     spread(world, 3000)
-    killers = set(dice.sample(sorted(world.published), dice.choice([1, 2])))
+    killers = set(rng.sample(sorted(world.published), rng.choice([1, 2])))
 
     def job(body):
         if body in killers:
             raise Killed
-        return dice.choice([0, 0.001]), True
+        return rng.choice([0, 0.001]), True
 
-    workers = dice.choice([1, 4])
-    keep_running(
-        world, lambda: Process(world, job, workers, max_attempts=most), dice.choice([1, 3])
-    )
+    workers = rng.choice([1, 4])
+    keep_running(world, lambda: Process(world, job, workers, max_attempts=most), rng.choice([1, 3]))
     for second in range(60):  # New messages keep the prefetch deep when the others come back.
         world.after(second, partial(spread, world, 100))
     world.run(60)
@@ -162,19 +160,19 @@ def test_only_a_message_that_kills_its_process_is_given_up(world):
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9, 1])
 def test_bad_messages_delay_a_good_one_by_a_bounded_time(world, share):
     spread(world, 200)
-    bad = {body for body in world.published if world.dice.random() < share}
+    bad = {body for body in world.published if world.rng.random() < share}
     spread(world, 300)
-    for _ in range(world.dice.choice([1, 3])):
-        Process(world, lambda body: (0.001, body not in bad), world.dice.choice([1, 8]))
+    for _ in range(world.rng.choice([1, 3])):
+        Process(world, lambda body: (0.001, body not in bad), world.rng.choice([1, 8]))
     limit = 3 + len(bad) / 10 * 2  # Retries take up to as long again.
     assert world.run(limit, until=lambda: len(world.done) == 500 - len(bad))
 
 
 def test_an_outage_gets_a_bounded_rate_of_calls_and_its_end_full_speed(world):
-    dice, began, ends = world.dice, world.now + 0.5, world.now + 40
-    seconds = dice.choice([0.001, 0.02])
+    rng, began, ends = world.rng, world.now + 0.5, world.now + 40
+    seconds = rng.choice([0.001, 0.02])
     spread(world, 4000)
-    processes, workers = dice.choice([1, 3]), dice.choice([1, 8])
+    processes, workers = rng.choice([1, 3]), rng.choice([1, 8])
     job = lambda body: (seconds if began <= world.now else 0.01, not began <= world.now < ends)  # noqa: E731
     for _ in range(processes):
         Process(world, job, workers)
@@ -214,7 +212,7 @@ def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
 
     def submit(message):
         free_at.sort()
-        free_at[0] = max(free_at[0], world.now) + seconds_each * world.dice.uniform(0.5, 1.5)
+        free_at[0] = max(free_at[0], world.now) + seconds_each * world.rng.uniform(0.5, 1.5)
         world.after(free_at[0] - world.now, partial(finish, message))
 
     for node in world.nodes:
@@ -251,7 +249,7 @@ def test_a_rate_is_kept_and_nearly_reached_with_nothing_spare(world, rate):
         has_been_slow.append(True)
         return 0.5 * (len(has_been_slow) == count // 2), True
 
-    process = Process(world, job, workers=world.dice.choice([1, 4]), rate=rate)
+    process = Process(world, job, workers=world.rng.choice([1, 4]), rate=rate)
     for _ in range(2):
         spread(world, count)
         assert world.run(1.35 * count / rate + 1.5, world.is_all_done)
