@@ -20,12 +20,12 @@ def jittered(seconds: float) -> float:
 
 
 class Backoff:
-    """Waits that grow by half each time, from ``initial`` to ``maximum`` seconds.
+    """Waits from ``initial`` to ``maximum`` seconds, each 1.5 times as long as the one before.
 
     Each is shortened by a random part of up to a quarter.
 
-    As a client's ``reconnect``, ``attempts`` is how often it tries to connect again to a lost
-    node before it gives that node up. ``None`` is for ever.
+    As a client's ``reconnect``, ``attempts`` is how many times it tries to connect again to a lost
+    node. ``None`` is for ever.
     """
 
     __slots__ = ("attempts", "initial", "maximum")

@@ -241,7 +241,7 @@ class Client:
     ) -> None:
         """Return once an nsqd has confirmed the message, or raise :class:`PublishError`.
 
-        With a spool, a message that is not confirmed in time goes there, and the call returns.
+        With a spool, a message that an outage holds up is saved there, and the call returns.
 
         :param body: Bytes, or a ``str`` to send as UTF-8. It may not be empty.
         :param delay: Seconds before consumers get it.
@@ -338,8 +338,8 @@ class Client:
         :param max_in_flight: The most unacknowledged messages, over all nodes.
         :param rate: The most messages a second, evenly spaced, over all the loops and workers of
             this subscription. The others stay in nsqd.
-        :param auto_touch: Touch the message or batch that the loop body is working on, and
-            earlier ones for as long as some of those are still being acknowledged.
+        :param auto_touch: Touch the message or batch that the loop body is working on. Also touch
+            earlier messages, while you continue to finish or requeue some of them.
         :param backoff: The waits between messages while every new one fails, or ``None``.
         :param max_attempts: A message that has failed this many times goes to ``dead_letter``.
             It may get one try more.
@@ -347,8 +347,8 @@ class Client:
             :class:`DeadLetterTopic`, the name of a topic for the body alone, or a function of the
             message. The message is finished once that has succeeded.
         :param retry_delay: How long a failed message waits: a :class:`Backoff`, or a function from
-            the message to seconds. The default is about one second, growing by half with each
-            attempt, up to ten minutes.
+            the message to seconds. The default is about one second, multiplied by 1.5 for each
+            later attempt, up to ten minutes.
         :param dedupe: Finish and skip repeats of recently finished messages. ``True`` compares
             ids; a function of the message gives another key, or ``None`` for no key.
         :param sample_rate: The percentage to receive. nsqd discards the rest, for the whole
@@ -387,8 +387,8 @@ class Client:
         """Tell nsqd that a message has been dealt with.
 
         Like :meth:`requeue`, it may come from any thread, also after the loop has ended, and is
-        sent within 50 ms. The first of the two wins and a repeat is ignored, until the message is
-        yielded again: from then on, the id stands for the new delivery.
+        sent within 50 ms. Only the first finish or requeue counts. If the message is yielded again,
+        the id stands for the new delivery.
         """
         try:
             # Python handles signals around calls, and there is none until the id has been added.

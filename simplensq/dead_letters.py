@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Callable
+from typing import NamedTuple
 
 from simplensq.errors import PublishError, ServerError, describe
 from simplensq.logs import RateLimitedLog
@@ -44,6 +45,13 @@ class DeadLetterTopic:
         return f"DeadLetterTopic({self.topic!r})"
 
 
+class Original(NamedTuple):
+    """The message inside a record."""
+
+    topic: str
+    body: bytes
+
+
 def publish_record(publish: Callable[[str, bytes], None], topic: str, message: Message) -> None:
     try:
         publish(topic, dump_record(message))
@@ -75,19 +83,22 @@ def as_json_fields(message: Message, **others: object) -> dict[str, object]:
         return fields | {"body_base64": base64.b64encode(message.body).decode()}
 
 
-def unwrap(data: bytes) -> bytes | None:
-    """Return the body in a record, or None unless ``data`` is a whole record of a known version."""
+def unwrap(data: bytes) -> Original | None:
+    """Return what a record holds, or None unless ``data`` is a whole record of a known version."""
     try:
         record = json.loads(data.decode())
         is_record = (
             (record["format"], record["version"]) == (FORMAT, VERSION)
             and all(isinstance(record[name], kind) for name, kind in _FIELDS.items())  # type: ignore[arg-type]
+            and names.is_valid(record["topic"])
             and ("body" in record) != ("body_base64" in record)
         )
         if not is_record:
             return None
         if "body" in record:
-            return str.encode(record["body"]) or None
-        return base64.b64decode(record["body_base64"], validate=True) or None
+            body = str.encode(record["body"])
+        else:
+            body = base64.b64decode(record["body_base64"], validate=True)
+        return Original(record["topic"], body) if body else None
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

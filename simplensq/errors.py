@@ -34,10 +34,12 @@ class TLSError(ConnectError):
 
 
 class AuthError(NSQError):
-    """nsqd wants a secret, rejected the one given, or does not grant the topic."""
+    """nsqd wants a secret, rejected the one given, or does not grant the topic.
+
+    :ivar code: nsqd's name for the reason, such as ``E_UNAUTHORIZED``, if it gave one.
+    """
 
     code: str
-    """nsqd's name for the reason, such as ``E_UNAUTHORIZED``, if it gave one."""
 
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
@@ -45,14 +47,16 @@ class AuthError(NSQError):
 
 
 class ServerError(NSQError):
-    """The server understood a request and refused it."""
+    """The server understood a request and refused it.
+
+    :ivar code: The server's name for the reason, such as ``E_BAD_MESSAGE`` or ``TOPIC_NOT_FOUND``.
+    :ivar limit: nsqd's ``--max-msg-size`` in bytes, if a message was refused for being larger.
+    :ivar status: The status code, if the request was made over HTTP.
+    """
 
     code: str
-    """The server's name for the reason, such as ``E_BAD_MESSAGE`` or ``TOPIC_NOT_FOUND``."""
     limit: int | None
-    """nsqd's ``--max-msg-size`` in bytes, if a message was refused for being larger."""
     status: int | None
-    """The status code, if the request was made over HTTP."""
 
     def __init__(
         self, message: str, code: str = "", *, limit: int | None = None, status: int | None = None
@@ -68,12 +72,15 @@ class ProtocolError(NSQError):
 
 
 class PublishError(NSQError):
-    """Some messages were not confirmed. ``__cause__`` holds the reason."""
+    """Some messages were not confirmed. ``__cause__`` holds the reason.
+
+    :ivar confirmed: How many messages nsqd did confirm, or the spool has taken.
+    :ivar unconfirmed: The ``(topic, body)`` pairs that were taken from the caller and not
+        confirmed.
+    """
 
     confirmed: int
-    """How many messages nsqd did confirm, or the spool has taken."""
     unconfirmed: list[tuple[str, bytes]]
-    """The ``(topic, body)`` pairs that were taken from the caller and not confirmed."""
 
     def __init__(
         self, message: str, confirmed: int = 0, unconfirmed: Sequence[tuple[str, bytes]] = ()
@@ -88,14 +95,16 @@ class SpoolError(NSQError):
 
 
 class BacklogError(NSQError):
-    """Watching a topic would destroy messages that are waiting for its first channel."""
+    """An ephemeral channel would destroy messages that are waiting for a topic's first channel."""
 
 
 class RemoteError(NSQError):
-    """The handler of a bus request raised an exception."""
+    """The handler of a bus request raised an exception.
+
+    :ivar type: The name of that exception's class.
+    """
 
     type: str
-    """The name of that exception's class."""
 
     def __init__(self, message: str, type: str = "") -> None:
         super().__init__(message)

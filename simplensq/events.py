@@ -23,15 +23,17 @@ _FLUSH_TIMEOUT = 0.2  # Seconds that closing waits for the callback.
 
 
 class Event(NamedTuple):
-    """Something that happened to the connection with one server."""
+    """Something that happened to the connection with one server.
+
+    :ivar kind: ``connected``, ``disconnected`` (lost), ``reconnected``, ``closed`` (on purpose), or
+        ``error`` (connecting or a lookup failed).
+    :ivar address: The nsqd's ``host:port``, or the lookupd's URL.
+    :ivar error: The cause, for ``disconnected`` and ``error``.
+    """
 
     kind: Kind
-    """``connected``, ``disconnected`` (lost), ``reconnected``, ``closed`` (on purpose),
-    or ``error`` (connecting or a lookup failed)."""
     address: str
-    """The nsqd's ``host:port``, or the lookupd's URL."""
     error: NSQError | None = None
-    """The cause, for ``disconnected`` and ``error``."""
 
 
 class Events:

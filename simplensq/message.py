@@ -53,6 +53,9 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     ``with message:`` finishes it, or requeues it and lets the exception through. If the exception
     is :class:`Reject`, the message is rejected and the program goes on after the block.
     A pickled or copied message is the plain pair, whose id can still be finished.
+
+    :ivar error: The exception that failed it, for a ``dead_letter`` or ``retry_delay`` function. A
+        ``requeue`` inside an ``except`` block sets it too.
     """
 
     _arrival: Arrival
@@ -62,12 +65,10 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     id = cast(str, property(itemgetter(0), doc=_ID_DOC))
     body = cast(bytes, property(itemgetter(1), doc="The bytes that were published."))
     error: BaseException | None = None
-    """The exception that failed it, for a ``dead_letter`` or ``retry_delay`` function.
-    A ``requeue`` inside an ``except`` block sets it too."""
 
     @property
     def attempts(self) -> int:
-        """How often nsqd has sent it on this channel, this time included."""
+        """How many times nsqd has sent it on this channel, this time included."""
         return self._arrival.attempts(self[0])
 
     @property

@@ -53,7 +53,7 @@ class Settings:
         self.lookupd_token = addresses.check_token(
             "lookupd_token", given.lookupd_token, self.lookupds
         )
-        self.spool = None if given.spool is None else _check_spool(given.spool)
+        self.spool = None if given.spool is None else check_spool(given.spool)
         self.spool_limit = checks.integer("spool_limit", given.spool_limit, most=2**62)
         self.telemetry = checks.flag("telemetry", given.telemetry)
         self.secret = _check_secret(given.auth_secret)
@@ -105,12 +105,12 @@ def _context_types() -> tuple[type, ...]:
     return type(None), getattr(sys.modules.get("ssl"), "SSLContext", type(None))
 
 
-def _check_spool(spool: str | os.PathLike[str]) -> str:
+def check_spool(spool: str | os.PathLike[str]) -> str:
     """Return the real path, so that neither a link nor a later ``chdir`` makes it two spools."""
     checks.instance("spool", spool, (str, os.PathLike), "a path")
     if not (path := os.fsdecode(spool)):
         raise ValueError("spool is empty; pass None for no spool")
-    return os.path.realpath(path)
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _check_secret(secret: str | bytes | None) -> bytes | None:

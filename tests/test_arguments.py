@@ -83,6 +83,7 @@ def test_bad_calls(nsq, call, kind, match):
         {"dead_letter": "d#ephemeral", "max_attempts": 3},
         {"dead_letter": coroutine, "max_attempts": 3},
         {"dead_letter": DeadLetterTopic("t")},
+        {"dead_letter": DeadLetterTopic},
         {"dead_letter": DeadLetterTopic("d#ephemeral")},
         {"retry_delay": 5},
         {"rate": 0},

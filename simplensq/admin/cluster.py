@@ -26,12 +26,14 @@ _REQUESTS_AT_ONCE = 64
 
 
 class IncompleteError(NSQError):
-    """A command for the whole cluster failed on some server. It was still sent to the others."""
+    """A command for the whole cluster failed on some server. It was still sent to the others.
+
+    :ivar errors: One error for each server that failed.
+    :ivar done: On how many nsqd the command was carried out.
+    """
 
     errors: list[NSQError]
-    """One error for each server that failed."""
     done: int
-    """On how many nsqd the command was carried out."""
 
     def __init__(self, message: str, errors: Sequence[NSQError] = (), done: int = 0) -> None:
         super().__init__(message)

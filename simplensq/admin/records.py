@@ -14,7 +14,13 @@ _Counted = TypeVar("_Counted", "TopicStats", "ChannelStats")
 
 @dataclass(frozen=True)
 class Producer:
-    """An nsqd, as it advertises itself to nsqlookupd."""
+    """An nsqd, as it advertises itself to nsqlookupd.
+
+    :ivar topics: Its topics that are not tombstoned. Only ``nodes()`` fills this in.
+    :ivar tombstoned: Its other topics. Only ``nodes()`` fills this in.
+    :ivar remote_address: Its end of its connection to nsqlookupd, which changes when either
+        restarts.
+    """
 
     broadcast_address: str
     tcp_port: int
@@ -22,11 +28,8 @@ class Producer:
     hostname: str
     version: str
     topics: tuple[str, ...]
-    """Its topics that are not tombstoned. Only ``nodes()`` fills this in."""
     tombstoned: tuple[str, ...] = ()
-    """Its other topics. Only ``nodes()`` fills this in."""
     remote_address: str = ""
-    """Its end of its connection to nsqlookupd, which changes when either restarts."""
 
     @property
     def tcp_address(self) -> str:
@@ -61,13 +64,16 @@ class ClientStats:
 
 @dataclass(frozen=True)
 class ChannelStats:
-    """One channel on one nsqd."""
+    """One channel on one nsqd.
+
+    :ivar depth: Messages waiting, in memory or on disk. In-flight and deferred ones are not among
+        them.
+    :ivar backend_depth: The part of ``depth`` that is on disk.
+    """
 
     name: str
     depth: int
-    """Messages waiting, in memory or on disk. In-flight and deferred ones are not among them."""
     backend_depth: int
-    """The part of ``depth`` that is on disk."""
     in_flight: int
     deferred: int
     message_count: int
@@ -84,13 +90,15 @@ class ChannelStats:
 
 @dataclass(frozen=True)
 class TopicStats:
-    """One topic on one nsqd."""
+    """One topic on one nsqd.
+
+    :ivar depth: Messages not yet copied to the channels, as when the topic is paused or has none.
+    :ivar backend_depth: The part of ``depth`` that is on disk.
+    """
 
     name: str
     depth: int
-    """Messages not yet copied to the channels, as when the topic is paused or has none."""
     backend_depth: int
-    """The part of ``depth`` that is on disk."""
     message_count: int
     message_bytes: int
     paused: bool
@@ -103,15 +111,17 @@ class TopicStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """The state of one nsqd."""
+    """The state of one nsqd.
+
+    :ivar start_time: Seconds since the Unix epoch.
+    :ivar producers: The connections that have published.
+    """
 
     version: str
     health: str
     start_time: int
-    """Seconds since the Unix epoch."""
     topics: tuple[TopicStats, ...]
     producers: tuple[ClientStats, ...]
-    """The connections that have published."""
 
     def topic(self, name: str) -> TopicStats | None:
         """Return the topic of that name, if there is one."""
@@ -120,13 +130,16 @@ class Stats:
 
 @dataclass(frozen=True)
 class NodeStatus:
-    """One nsqd of a cluster: its state, or why that could not be read."""
+    """One nsqd of a cluster: its state, or why that could not be read.
+
+    :ivar identity: It is equal for all the addresses of one running nsqd, and empty if that was not
+        reached.
+    """
 
     tcp_address: str
     stats: Stats | None
     error: NSQError | None
     identity: str = ""
-    """It is equal for all the addresses of one running nsqd, and empty if that was not reached."""
 
     @property
     def health(self) -> str:
@@ -136,13 +149,16 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class ClusterStats:
-    """The state of a cluster."""
+    """The state of a cluster.
+
+    :ivar topics: The counts of all nodes added up, in order of name. ``paused`` means on any node.
+    :ivar errors: One error for each nsqd or nsqlookupd that failed. With any, the counts may be too
+        low.
+    """
 
     topics: tuple[TopicStats, ...]
-    """The counts of all nodes added up, in order of name. ``paused`` means on any node."""
     nodes: tuple[NodeStatus, ...]
     errors: tuple[NSQError, ...]
-    """One error for each nsqd or nsqlookupd that failed. With any, the counts may be too low."""
 
     def topic(self, name: str) -> TopicStats | None:
         """Return the topic of that name, if there is one."""

@@ -95,7 +95,7 @@ class Watch:
         place = f"nsqd {node.tcp_address}"
         if node.stats is None:
             reason = node.error or "its HTTP address is unknown"
-            return f"{place} cannot be checked for messages that a watcher would destroy ({reason})"
+            return f"{place} cannot be checked for messages that are waiting ({reason})"
         for topic in node.stats.topics:
             if not (self._is_needed and is_watched(topic.name)):
                 continue
@@ -108,7 +108,7 @@ class Watch:
             if is_unsafe:
                 return (
                     f"topic {topic.name!r} has no durable channel on {place}, "
-                    "so a watcher would take its waiting messages and destroy them"
+                    "so an ephemeral channel would take its waiting messages and destroy them"
                 )
         return None
 

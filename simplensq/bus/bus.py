@@ -38,8 +38,9 @@ class Bus:
     :meth:`start`. Each call that registers one has subscribed when it returns, and returns a
     ``sid`` for :meth:`unsubscribe`.
 
-    :param client: It stays the caller's to close.
-    :param group: The channel that :meth:`process` shares with the other members of the group.
+    :param client: The bus does not close this client.
+    :param group: The channel that :meth:`process` shares with the other members of the group. Give
+        each service a name of its own.
     :param request_timeout: The default for :meth:`request`, in seconds.
     :param encode: Turns a value into bytes or text, in place of JSON.
     :param decode: Turns those bytes into a value. Give both, and the same in every service.

@@ -63,7 +63,7 @@ class Responder:
         except checks.NotRun:
             raise
         except Exception as error:
-            self._log.error("a listener failed, and its requester is told", cause=error)
+            self._log.error("a listener failed, and its error is sent as the reply", cause=error)
             return envelope.dump_failure(request.id, error)
 
     def close(self) -> None:

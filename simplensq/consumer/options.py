@@ -90,6 +90,8 @@ def _check_dead_letter(dead_letter: object) -> str | None:
         return None
     from simplensq.dead_letters import DeadLetterTopic
 
+    if dead_letter is DeadLetterTopic:
+        raise TypeError("dead_letter is the class DeadLetterTopic; call it with a topic's name")
     topic = dead_letter.topic if isinstance(dead_letter, DeadLetterTopic) else dead_letter
     if not isinstance(topic, str):
         checks.function("dead_letter", topic, "a topic, a DeadLetterTopic or a function")

@@ -72,10 +72,10 @@ class Subscription:
         return self._loops.batches(checks.integer("size", size), checks.seconds("wait", wait))
 
     def poll(self, on_ready: Callable[[], object]) -> Generator[Message | None, None, None]:
-        """Return a loop that yields ``None`` where another would wait, so one thread can run many.
+        """Return a loop that yields ``None`` instead of blocking, so that one thread can run many.
 
-        After a ``None``, ``on_ready`` is called when the loop is worth resuming. It is called on
-        the I/O thread, and must return at once. If it raises, that is logged.
+        After a ``None``, ``on_ready`` is called when a message may be ready. It is called on the
+        I/O thread, and must return at once. If it raises, that is logged.
         """
         checks.function("on_ready", on_ready)
         self._suspended.clear()
@@ -150,7 +150,7 @@ class Subscription:
             self._consumer.buffer.quorum = 1
 
     def stop(self) -> None:
-        """End the loop for good, after its current message. A signal handler may call this."""
+        """End the loop permanently, after its current message. A signal handler may call this."""
         self._consumer.stop()
 
     def pause(self) -> None:

@@ -152,7 +152,7 @@ def _explain(error: BaseException, timeout: float) -> NSQError:
         return ConnectError(f"its name does not resolve ({cause}); check the spelling")
     if isinstance(cause, ConnectionResetError | ConnectionAbortedError):
         return ConnectError(
-            f"it hung up without an answer; if it is a TCP port, {_TCP_PORT_ADVICE}"
+            f"it closed the connection without a reply; if it is a TCP port, {_TCP_PORT_ADVICE}"
         )
     if isinstance(cause, OSError):
         return ConnectError(f"{cause}; check that it is running and that this is its HTTP port")

@@ -110,7 +110,9 @@ class Pipeline:
                 del self._failures[:count]
             raise last
 
-    close = flush
+    def close(self) -> None:
+        """Call :meth:`flush`. A pipeline holds nothing else that needs closing."""
+        self.flush()
 
     def _publish_all(self, topic: str, delay: float, bodies: Iterable[Body]) -> None:
         """Do what ``publish`` does for each body, on a pipeline that has no other use."""

@@ -95,16 +95,18 @@ class Row(NamedTuple):
 
 
 class SpoolStatus(NamedTuple):
-    """What a spool holds."""
+    """What a spool holds.
+
+    :ivar waiting: Messages that are still to be sent.
+    :ivar refused: Messages that are set aside, because nsqd refused them or they are damaged.
+    :ivar size: The bytes that count towards ``spool_limit``.
+    :ivar last_refusal: Why the latest of them was set aside.
+    """
 
     waiting: int
-    """Messages that are still to be sent."""
     refused: int
-    """Messages that are set aside, because nsqd refused them or they are damaged."""
     size: int
-    """The bytes that count towards ``spool_limit``."""
     last_refusal: str | None
-    """Why the latest of them was set aside."""
 
 
 class _Access:

@@ -24,14 +24,15 @@ class Grant:
     For example, ``Grant("^orders$", channels=["^billing$"])`` allows only subscribing to that
     channel. nsqd does not anchor the regexes. It checks a publish as if the channel's name were
     empty, so add ``"^$"`` to ``channels`` to allow publishing too.
+
+    :ivar topic: A regex for the topic's name.
+    :ivar channels: Regexes for the channel's name. One of them must match.
+    :ivar permissions: A list with "publish", "subscribe" or both.
     """
 
     topic: str
-    """A regex for the topic's name."""
     channels: Sequence[str] = (".*",)
-    """Regexes for the channel's name. One of them must match."""
     permissions: Sequence[str] = _PERMISSIONS
-    """A list with "publish", "subscribe" or both."""
 
     def __post_init__(self) -> None:
         checks.instance("topic", self.topic, str, "a str")
@@ -49,26 +50,31 @@ GrantTable = dict[str, list[str | Grant]]
 
 @dataclass(frozen=True)
 class AuthRequest:
-    """One request from an nsqd."""
+    """One request from an nsqd.
+
+    :ivar common_name: The name on the client's certificate, if it showed one.
+    """
 
     secret: str = field(repr=False)
     remote_ip: str
     tls: bool
     common_name: str
-    """The name on the client's certificate, if it showed one."""
 
 
 class AuthServer:
-    """Tells nsqd what each secret allows. ``Cluster`` makes one if it is given ``auth``."""
+    """Tells nsqd what each secret allows. ``Cluster`` makes one if it is given ``auth``.
+
+    :ivar address: Where it listens, as ``host:port``.
+    :ivar grants: The topic regexes and ``Grant`` objects of each secret. It may be changed at any
+        time.
+    :ivar ttl: Seconds for which nsqd may remember an answer. It may be changed at any time.
+    :ivar requests: Every request so far, oldest first.
+    """
 
     address: str
-    """Where it listens, as ``host:port``."""
     grants: GrantTable
-    """The topic regexes and ``Grant`` objects of each secret. It may be changed at any time."""
     ttl: int
-    """Seconds for which nsqd may remember an answer. It may be changed at any time."""
     requests: list[AuthRequest]
-    """Every request so far, oldest first."""
 
     def __init__(self, grants: GrantTable, port: int) -> None:
         self.address = f"{HOST}:{port}"

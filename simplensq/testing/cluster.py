@@ -47,14 +47,14 @@ class Cluster:
     :param compose_file: The file that the compose backend runs, or a list of a file and its
         override files. The default is what ``docker compose`` finds from the current folder. If
         it finds nothing, the file that comes with simplensq is used.
+    :ivar backend: The backend in use. It is never "auto".
+    :ivar nsqds: A :class:`Node` for each nsqd.
+    :ivar lookupds: A :class:`Node` for each nsqlookupd.
     """
 
     backend: str
-    """The backend in use. It is never "auto"."""
     nsqds: list[NsqdNode]
-    """A :class:`Node` for each nsqd."""
     lookupds: list[LookupdNode]
-    """A :class:`Node` for each nsqlookupd."""
 
     def __init__(
         self,

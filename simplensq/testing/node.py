@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import ssl
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from simplensq.admin import LookupdAdmin, NsqdAdmin, Producer, TopicStats
@@ -22,20 +24,24 @@ from simplensq.testing.waiting import attempts
 _Admin = TypeVar("_Admin", NsqdAdmin, LookupdAdmin)
 _Node = TypeVar("_Node", "NsqdNode", "LookupdNode")
 
+_RECONNECT_TOPIC = "simplensq.reconnect#ephemeral"
+_OWN_POLLING = re.compile(r"INFO: 200 |simplensq\.reconnect")  # It would hide a log's errors.
+
 
 class Node(ABC, Generic[_Admin]):
     """One nsqd or nsqlookupd of a :class:`Cluster`.
 
     Each method returns once it has taken effect. It does nothing if the server is already in
     that state.
+
+    :ivar tcp_address: The ``host:port`` of its TCP port.
+    :ivar http_address: The ``host:port`` of its HTTP port.
+    :ivar admin: An ``NsqdAdmin`` or a ``LookupdAdmin`` for it.
     """
 
     tcp_address: str
-    """The ``host:port`` of its TCP port."""
     http_address: str
-    """The ``host:port`` of its HTTP port."""
     admin: _Admin
-    """An ``NsqdAdmin`` or a ``LookupdAdmin`` for it."""
 
     def __init__(self, server: Server, admin_type: type[_Admin]) -> None:
         self._server = server
@@ -139,7 +145,7 @@ class Node(ABC, Generic[_Admin]):
         raise self._error(f"{problem} within {TIMEOUT} s{reason}")
 
     def _error(self, problem: str) -> ClusterError:
-        lines = self.log().splitlines()
+        lines = [line for line in self.log().splitlines() if not _OWN_POLLING.search(line)]
         # After an error in a flag, Go prints pages of usage text that would hide the error.
         usage = [index for index, line in enumerate(lines) if line.startswith("Usage of ")]
         tail = "\n".join(lines[: usage[-1] if usage else None][-20:])
@@ -206,8 +212,8 @@ class NsqdNode(Node[NsqdAdmin]):
     def _reconnect_to_lookupds(self) -> None:
         """Make nsqd connect now, by changing a topic. Otherwise it tries every 15 seconds."""
         with suppress(NSQError):
-            self.admin.create_topic("simplensq.reconnect#ephemeral")
-            self.admin.delete_topic("simplensq.reconnect#ephemeral")
+            self.admin.create_topic(_RECONNECT_TOPIC)
+            self.admin.delete_topic(_RECONNECT_TOPIC)
 
 
 class LookupdNode(Node[LookupdAdmin]):
@@ -226,15 +232,17 @@ class LookupdNode(Node[LookupdAdmin]):
         """Wait until they are all listed. Those that are slow are made to connect again."""
         reconnect_at = monotonic() + reconnect_after
 
-        def are_all_listed() -> bool:
+        def is_listed(nsqd: NsqdNode) -> bool:
             listed = self.admin.nodes()
-            missing = [nsqd for nsqd in nsqds if not nsqd._find_in(listed)]
             if monotonic() >= reconnect_at:
-                for nsqd in missing:
-                    nsqd._reconnect_to_lookupds()
-            return not missing
+                for each in nsqds:
+                    if not each._find_in(listed):
+                        each._reconnect_to_lookupds()
+            return nsqd._find_in(listed) is not None
 
-        self._wait_until(are_all_listed, "did not list every nsqd (see --lookupd-tcp-address)")
+        for nsqd in nsqds:
+            problem = f"was not listed by {self._name} (see --lookupd-tcp-address)"
+            nsqd._wait_until(partial(is_listed, nsqd), problem)
 
     def _wait_for_topics(self, nsqd: NsqdNode) -> None:
         def is_up_to_date() -> bool:

@@ -25,10 +25,12 @@ _POLL_INTERVAL = 0.02
 
 
 class Spy:
-    """Records the messages of one topic. :meth:`Cluster.spy` and ``nsq_spy`` make one."""
+    """Records the messages of one topic. :meth:`Cluster.spy` and ``nsq_spy`` make one.
+
+    :ivar topic: The topic that it records.
+    """
 
     topic: str
-    """The topic that it records."""
 
     def __init__(
         self,

@@ -82,6 +82,28 @@ def test_unwrap_replays_each_record_once_although_it_fails_again(run, cluster, t
     assert "1 message(s) were not records" in output.err
 
 
+def test_unwrap_with_no_destination_sends_each_record_to_its_own_topic(run, cluster, topic):
+    nsq, dead, topics = direct(cluster), f"{topic}.dead", [f"{topic}.a", f"{topic}.b"]
+
+    def make_dead_letters():
+        with nsq.subscribe(topics, "c", limit=2, dead_letter=DeadLetterTopic(dead)) as messages:
+            messages.run(lambda message: message.reject())
+
+    for name in topics:
+        nsq.publish(name, name)
+    make_dead_letters()
+    nsq.publish(dead, b"bare")
+    output = run("move", dead, "c", "--unwrap", QUICK, *tcp(cluster))
+    assert (output.out, "1 message(s) name no durable topic" in output.err) == (b"moved: 2\n", True)
+    assert [totals(cluster, name)["depth"] for name in (*topics, dead)] == [1, 1, 1]
+
+    make_dead_letters()
+    output = run("move", dead, "c", "--unwrap", "--to", topic, QUICK, *tcp(cluster))
+    assert "came from 2 topics" in output.err
+    assert sorted(drain(nsq, topic)) == [b"bare", *map(str.encode, topics)]
+    assert "give --to" in run("move", dead, "c", code=2).complaint
+
+
 def test_nothing_is_lost_if_the_destination_is_down(run, make_cluster, topic):
     cluster = make_cluster(nsqds=2, lookupds=0)
     fill(cluster, topic, numbered(1000))

@@ -49,7 +49,7 @@ def test_a_line_that_nsqd_refuses_is_named(run, make_cluster, topic):
     cluster = make_cluster(lookupds=0, nsqd_flags=["--max-msg-size=10"])
     output = run("pub", topic, *tcp(cluster), input=b"a\n\nmuch too long\nb\n", code=4)
     assert "E_BAD_MESSAGE" in output.complaint
-    assert output.complaint.endswith("(2 confirmed; the first in doubt is line 3)")
+    assert output.complaint.endswith("(2 confirmed; the first unconfirmed is line 3)")
 
 
 def test_an_outage_reports_what_was_confirmed_before_it(start, cluster, topic):
@@ -59,7 +59,7 @@ def test_an_outage_reports_what_was_confirmed_before_it(start, cluster, topic):
     cluster.nsqds[0].stop()
     complaint = program.finish(3, b"c\n").complaint
     assert cluster.nsqds[0].tcp_address in complaint
-    assert complaint.endswith("(2 confirmed; the first in doubt is line 3)")
+    assert complaint.endswith("(2 confirmed; the first unconfirmed is line 3)")
 
 
 def test_long_work_shows_a_bar_on_a_terminal(start, cluster, topic, terminal):

@@ -23,3 +23,13 @@ def test_runs_during_an_outage_are_sent_by_the_next_run(run, cluster, topic, tmp
 def test_a_foreign_file_is_refused(run, tmp_path):
     (tmp_path / "notes").write_text("my notes")
     assert "not a simplensq spool" in run("spool", "status", tmp_path / "notes", code=6).complaint
+
+
+def test_a_path_may_start_with_a_tilde_and_a_missing_file_is_reported(run, cluster, tmp_path):
+    home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    assert "there is no" in run("spool", "status", "~/spool.db", env=home).complaint
+    cluster.nsqds[0].stop()
+    run("pub", "t", "x", "--spool=~/spool.db", "--timeout=0.05", *tcp(cluster), env=home)
+    cluster.nsqds[0].start()
+    output = run("spool", "status", tmp_path / "spool.db", "--json")
+    assert (json.loads(output.out)["waiting"], output.err) == (1, "")

@@ -150,7 +150,7 @@ def test_the_record_says_where_the_message_came_from_and_why_it_died(cluster, to
         "error": {"type": "LookupError", "message": "no tea"},
         **({"body_base64": "/wA="} if body[0] == 0xFF else {"body": "naïve"}),
     }
-    assert unwrap(data) == body
+    assert unwrap(data) == (topic, body)
 
 
 def test_a_message_that_was_never_acknowledged_has_an_error_too():
@@ -174,7 +174,7 @@ def test_the_bare_body_goes_if_its_record_is_too_large(cluster, topic, caplog):
 
 
 def test_records_of_version_1_stay_readable():
-    assert list(map(unwrap, VERSION_1)) == ['{"name": "Zoë"}'.encode(), b"\xff\x00"]
+    assert [unwrap(each).body for each in VERSION_1] == ['{"name": "Zoë"}'.encode(), b"\xff\x00"]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,7 @@ def test_records_of_version_1_stay_readable():
         {"format": "orders"},
         {"version": 2},
         {"id": None},
+        {"topic": "two words"},
         {"attempts": "1"},
         {"error": "text"},
         {"body": None},

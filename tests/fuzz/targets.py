@@ -207,10 +207,11 @@ def _read_spool(content):
 
 def dead_letter(data):
     """Only a record is unwrapped, and its body can be published."""
-    if (body := unwrap(data)) is not None:
+    if (original := unwrap(data)) is not None:
         assert json.loads(data)["format"] == FORMAT
-        assert type(body) is bytes
-        assert body
+        assert type(original.body) is bytes
+        assert original.body
+        assert not set(original.topic) & set(" \n")
 
 
 def bus_envelope(data):

@@ -157,3 +157,15 @@ def test_a_closed_cluster_refuses_to_come_back(make_cluster):
 def test_bad_options(options, error):
     with pytest.raises(error):
         Cluster(**options)
+
+
+def test_an_nsqd_that_is_never_listed_is_named_with_a_useful_log(
+    make_cluster, backend, monkeypatch
+):
+    if backend not in ("binary", "embedded"):
+        pytest.skip("containers need longer to start")
+    monkeypatch.setattr("simplensq.testing.node.TIMEOUT", 2)
+    monkeypatch.setattr("simplensq.testing.node.NsqdNode._find_in", lambda node, listed: None)
+    with pytest.raises(ClusterError, match="^nsqd at .* was not listed by nsqlookupd") as raised:
+        make_cluster()
+    assert ("LOOKUP" in str(raised.value)) == (backend == "binary")

@@ -7,6 +7,7 @@ may be in both places.
 from __future__ import annotations
 
 import argparse
+from collections import defaultdict
 from contextlib import closing
 from datetime import datetime, timezone
 
@@ -16,10 +17,10 @@ from simplensq.cli.arguments import count, seconds, word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.cli.output import Output
 from simplensq.dead_letters import unwrap
-from simplensq.wire.names import check_durable
+from simplensq.wire.names import EPHEMERAL, check_durable
 
 EXAMPLES = """
-  simplensq move orders.dead replay --to orders --unwrap
+  simplensq move orders.dead replay --unwrap
   simplensq move orders billing --to orders --lookupd old:4161 --to-lookupd new:4161
 """
 
@@ -30,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("topic", type=word, metavar="TOPIC")
     add("channel", type=word, metavar="CHANNEL")
-    add("--to", required=True, metavar="TOPIC", help="where the messages go")
+    add("--to", metavar="TOPIC", help="where the messages go (with --unwrap: each to its own)")
     add("--unwrap", action="store_true", help="publish the body inside each dead-letter record")
     add("-n", "--count", type=count, metavar="N", help="end after this many messages")
     add(
@@ -47,12 +48,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     source, output = servers.Servers(args), Output()
     destination = source.destination(args)
-    check_durable("topic", args.to)
+    if args.to is not None:
+        check_durable("topic", args.to)
+    elif not args.unwrap:
+        raise Failure(
+            Exit.USAGE, "give --to, or --unwrap to send dead letters where they came from"
+        )
     if args.to == args.topic and args.count is None:
         _refuse_endless_move(source, destination, args.topic)
     with source.client() as reader, destination.client() as writer:
         names.check_source(source, args.topic, args.channel)
-        is_new = names.is_new_topic(destination, args.to)
+        is_new = args.to and names.is_new_topic(destination, args.to)
         with closing(_Mover(writer, args)) as mover:
             try:
                 mover.move_all(reader)
@@ -64,6 +70,10 @@ def run(args: argparse.Namespace) -> None:
         terminal.report(f"no nsqd had topic {args.to!r}, so it has been created")
     if mover.unchanged:
         terminal.report(f"{mover.unchanged} message(s) were not records, and were moved unchanged")
+    if len(mover.origins) > 1 and args.to:
+        terminal.report(f"the records came from {len(mover.origins)} topics, and all went to --to")
+    if mover.unrouted:
+        terminal.report(f"{mover.unrouted} message(s) name no durable topic, and stay; give --to")
     if mover.left:
         terminal.report("new dead letters came during the move, so the channel is not empty")
 
@@ -76,7 +86,8 @@ class _Mover:
         self._args = args
         self._began_at = datetime.now(timezone.utc)
         self._progress = terminal.Progress(None, " messages", args.count)
-        self.moved = self.unchanged = self.left = 0
+        self.moved = self.unchanged = self.unrouted = self.left = 0
+        self.origins: set[str] = set()
 
     def move_all(self, reader: Client) -> None:
         args = self._args
@@ -88,8 +99,8 @@ class _Mover:
                 if args.unwrap:
                     self._replay(batch)
                 else:
-                    self._move(batch, [message[1] for message in batch])
-                if self.left >= _BATCH_COUNT:  # More would fill max_in_flight.
+                    self._move(args.to, batch, [message[1] for message in batch])
+                if self.left + self.unrouted >= _BATCH_COUNT:  # More would fill max_in_flight.
                     break
 
     def close(self) -> None:
@@ -99,13 +110,26 @@ class _Mover:
         """Leave new dead letters. If a message failed again, it would go round without end."""
         old = Batch(message for message in batch if message.timestamp <= self._began_at)
         self.left += len(batch) - len(old)
-        bodies = [unwrap(message.body) for message in old]
-        self.unchanged += bodies.count(None)
-        self._move(old, [body or each.body for body, each in zip(bodies, old, strict=True)])
+        by_topic: dict[str, tuple[Batch, list[bytes]]] = defaultdict(lambda: (Batch(), []))
+        for message in old:
+            original = unwrap(message.body)
+            topic = self._args.to or (original and original.topic)
+            if not topic or topic.endswith(EPHEMERAL):
+                self.unrouted += 1
+                continue
+            if original:
+                self.origins.add(original.topic)
+            else:
+                self.unchanged += 1
+            messages, bodies = by_topic[topic]
+            messages.append(message)
+            bodies.append((original or message).body)
+        for topic, (messages, bodies) in by_topic.items():
+            self._move(topic, messages, bodies)
 
-    def _move(self, batch: Batch, bodies: list[bytes]) -> None:
+    def _move(self, topic: str, batch: Batch, bodies: list[bytes]) -> None:
         try:
-            self._writer.publish_many(self._args.to, bodies)
+            self._writer.publish_many(topic, bodies)
         except PublishError as error:
             unconfirmed = {body for _, body in error.unconfirmed}
             pairs = zip(batch, bodies, strict=True)

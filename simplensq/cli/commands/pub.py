@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
             progress = f"{confirmed + error.confirmed} confirmed"
             if not args.whole:
                 unit = "body" if args.bodies else "line"
-                progress += f"; the first in doubt is {unit} {_first_unconfirmed(chunk, error)}"
+                progress += f"; the first unconfirmed is {unit} {_first_unconfirmed(chunk, error)}"
             raise explain(error.__cause__ or error).adding(progress) from None
         except (Failure, signals.Interrupted) as error:
             raise explain(error).adding(f"{confirmed} confirmed") from None

@@ -7,10 +7,11 @@ import json
 import os
 
 from simplensq import PublishError
-from simplensq.cli import servers
+from simplensq.cli import servers, terminal
 from simplensq.cli.arguments import word
 from simplensq.cli.failures import Exit, Failure, explain
 from simplensq.producer.spool_file import SpoolFile
+from simplensq.settings import check_spool
 
 EXAMPLES = """
   simplensq spool status /var/spool/orders.db
@@ -23,13 +24,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("action", type=word, choices=["status", "flush"])
     add("path", type=word, metavar="PATH")
     add("--json", action="store_true", help="print one JSON object")
-    add("--retry-refused", action="store_true", help="also flush the messages that were set aside")
+    add("--retry-refused", action="store_true", help="also flush the messages that nsqd refused")
     servers.configure(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    file = SpoolFile(os.path.realpath(args.path), limit=0)
+    file = SpoolFile(check_spool(args.path), limit=0)
     file.check()
+    if not os.path.exists(file.path):
+        terminal.report(f"there is no {file.path}; a spool is created at the first outage")
     status = file.status()
     if args.action == "status":
         _show(status._asdict(), args.json)
@@ -44,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     _show({"sent": sent}, args.json)
     refused = file.status().refused
     if refused > (0 if args.retry_refused else status.refused):
-        raise Failure(Exit.REFUSED, f"{refused} message(s) are set aside; see --retry-refused")
+        raise Failure(Exit.REFUSED, f"{refused} message(s) were refused; see --retry-refused")
 
 
 def _show(fields: dict[str, object], as_json: bool) -> None:
