@@ -14,10 +14,10 @@ from simplensq.consumer.delivery import Delivery, Status
 from simplensq.consumer.discovery import Discovery
 from simplensq.consumer.idle import IdleCheck
 from simplensq.consumer.options import Options
-from simplensq.consumer.rdy import LATEST_SCAN
 from simplensq.consumer.retries import Retries
 from simplensq.errors import ConnectError, NSQError
 from simplensq.logs import RateLimitedLog
+from simplensq.wire.commands import LATEST_SCAN
 
 _STALL = 1.0  # Seconds after which a stall is worth a warning.
 

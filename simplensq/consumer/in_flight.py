@@ -12,7 +12,7 @@ from simplensq.consumer.acks import Ack, Acks, Action, Held
 from simplensq.consumer.buffer import Buffer, Entry, Reader
 from simplensq.consumer.connection import Connection
 from simplensq.consumer.keepalive import KeepAlive
-from simplensq.consumer.rdy import LATEST_SCAN, Allocator
+from simplensq.consumer.rdy import Allocator
 from simplensq.consumer.retries import Retries, Verdict
 from simplensq.logs import log
 from simplensq.message import Message
@@ -381,7 +381,7 @@ class InFlight:
         for key in ids:
             arrival = self.table[key]
             self._timed_out.pop(key, None)
-            self._timed_out[key] = arrival.connection, now + LATEST_SCAN
+            self._timed_out[key] = arrival.connection, now + commands.LATEST_SCAN
             self._allocator.allow_for(arrival.connection.window, now)
             if key in self._passed and key not in self._adopted:
                 passed.append(key)

@@ -28,17 +28,19 @@ import math
 from operator import attrgetter
 from typing import NamedTuple
 
+from simplensq.wire.commands import LATEST_SCAN
+
 BATCH_TIME = 0.0032  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
 SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many again per 1000 slots.
 IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
 LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
-LATEST_SCAN = 6.0  # Seconds by which nsqd may be late in ending a timeout or a delay.
 BACKLOG_SHARE = 500  # Backlogs take turns with this many slots, as small reads cost more.
 
 _LONGEST_STRETCH = FLUSH_TIMER / BATCH_TIME
 _MEMORY = 8  # The arrival rate is averaged over this many reads.
+_FEW = 8  # Fewer slots than this fill unevenly, so they get more time.
 _MANY = 16  # So many that come at once show a backlog, although slots are left.
 _PROBE_GROWTH = 8
 
@@ -223,7 +225,8 @@ class Allocator:
         if now < window._capped_until:
             target = min(target, window._cap)
         window._target = target
-        window._patience = (2 * stretch if target > 1 else 1) * BATCH_TIME + 1.5 * delay
+        batches = 2 * stretch + (target < _FEW) if target > 1 else 1
+        window._patience = batches * BATCH_TIME + 1.5 * delay
 
         used = min(count, window.promised)
         window.promised -= used

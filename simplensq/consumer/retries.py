@@ -18,7 +18,7 @@ from collections import OrderedDict
 from typing import TypeVar
 
 from simplensq.backoff import Backoff
-from simplensq.consumer.rdy import LATEST_SCAN
+from simplensq.wire.commands import LATEST_SCAN
 
 REQUEUE_DELAY = Backoff(initial=1, maximum=600)
 

@@ -15,6 +15,7 @@ PING = b"TOUCH 0000000000000000\n"
 
 MAX_BODY = 2**31 - 1
 """The most that a length field can say."""
+LATEST_SCAN = 6.0  # Seconds by which nsqd may be late in ending a timeout or a delay.
 
 _length = struct.Struct(">i").pack
 

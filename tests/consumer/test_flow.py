@@ -95,7 +95,7 @@ def test_a_steady_rate_is_read_every_few_milliseconds(make_world, rate):
     publish_at_random(world, rate, 1)
     assert world.is_all_done()
     assert median(world.latencies()) < 0.0025
-    assert process.ioloop.turns < 550
+    assert process.ioloop.turns < (350 if rate == 1000 else 550)
 
 
 def test_several_busy_nodes_are_not_read_much_more_often_than_one(make_world):
