@@ -159,13 +159,14 @@ def test_bad_options(options, error):
         Cluster(**options)
 
 
-def test_an_nsqd_that_is_never_listed_is_named_with_a_useful_log(
-    make_cluster, backend, monkeypatch
-):
-    if backend not in ("binary", "embedded"):
-        pytest.skip("containers need longer to start")
-    monkeypatch.setattr("simplensq.testing.node.TIMEOUT", 2)
-    monkeypatch.setattr("simplensq.testing.node.NsqdNode._find_in", lambda node, listed: None)
-    with pytest.raises(ClusterError, match="^nsqd at .* was not listed by nsqlookupd") as raised:
-        make_cluster()
-    assert ("LOOKUP" in str(raised.value)) == (backend == "binary")
+def test_an_nsqd_that_is_never_listed_is_named_with_a_useful_log(make_cluster, monkeypatch):
+    cluster = make_cluster()
+    with monkeypatch.context() as patch:
+        patch.setattr("simplensq.testing.node.TIMEOUT", 0.7)
+        patch.setattr(cluster.nsqds[0], "_find_in", lambda listed: None)
+        with pytest.raises(
+            ClusterError, match="^[^.]*nsqd.* was not listed by .*lookupd"
+        ) as raised:
+            cluster.lookupds[0]._wait_for_nsqds(cluster.nsqds, reconnect_after=0)
+    assert "INFO: 200 " not in str(raised.value)
+    assert cluster.backend != "binary" or "LOOKUP" in str(raised.value)
