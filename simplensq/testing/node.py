@@ -230,19 +230,19 @@ class LookupdNode(Node[LookupdAdmin]):
 
     def _wait_for_nsqds(self, nsqds: list[NsqdNode], reconnect_after: float = 0.5) -> None:
         """Wait until they are all listed. Those that are slow are made to connect again."""
-        reconnect_at = monotonic() + reconnect_after
+        reconnect_at, missing = monotonic() + reconnect_after, list(nsqds)
 
         def is_listed(nsqd: NsqdNode) -> bool:
             listed = self.admin.nodes()
+            missing[:] = [each for each in missing if not each._find_in(listed)]
             if monotonic() >= reconnect_at:
-                for each in nsqds:
-                    if not each._find_in(listed):
-                        each._reconnect_to_lookupds()
-            return nsqd._find_in(listed) is not None
+                for each in missing:
+                    each._reconnect_to_lookupds()
+            return nsqd not in missing
 
-        for nsqd in nsqds:
-            problem = f"was not listed by {self._name} (see --lookupd-tcp-address)"
-            nsqd._wait_until(partial(is_listed, nsqd), problem)
+        problem = f"was not listed by {self._name} (see --lookupd-tcp-address)"
+        while missing:
+            missing[0]._wait_until(partial(is_listed, missing[0]), problem)
 
     def _wait_for_topics(self, nsqd: NsqdNode) -> None:
         def is_up_to_date() -> bool:
