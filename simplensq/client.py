@@ -68,7 +68,8 @@ class Client:
     :param compression: ``"snappy"`` or ``"deflate"``.
     :param deflate_level: From 1 to 9. nsqd may use a lower level.
     :param auth_secret: Sent to nsqd if it asks for one, and to nothing else.
-    :param timeout: The longest time for one call, including DNS, connecting and retries.
+    :param timeout: The longest time for one call, including DNS, connecting and retries. For
+        :meth:`publish_many`, a pipeline and the spool, it is the longest time with no progress.
     :param heartbeat_interval: A subscription drops a node that is silent for nearly twice this.
     :param msg_timeout: How long nsqd waits for a finish or a requeue. The default is nsqd's own.
     :param lookupd_poll_interval: The longest time between two lookups.
@@ -279,7 +280,7 @@ class Client:
         or in ``PublishError.unconfirmed``. Any other iterable is read lazily, and no further
         once something has failed. What the spool takes counts as confirmed.
 
-        :param timeout: The seconds allowed with nothing confirmed, in place of the client's.
+        :param timeout: The seconds allowed with no progress, in place of the client's.
         """
         process.check_fork()
         topic, delay = check_topic(topic), check_delay(delay)

@@ -85,14 +85,14 @@ def test_the_reason_for_a_refusal_is_found_after_a_reset(make_cluster, topic):
 
 
 def test_a_reset_that_is_no_refusal_is_retried(make_cluster, topic, monkeypatch):
-    def reset_once(connection, command, deadline):
+    def reset_once(*arguments):
         monkeypatch.undo()
         raise ConnectionAbortedError
 
     cluster = make_cluster(lookupds=0)
-    monkeypatch.setattr(Connection, "send", reset_once)
+    monkeypatch.setattr(Connection, "exchange", reset_once)
     direct(cluster).publish(topic, b"x")
-    assert Connection.send is not reset_once  # The reset did happen.
+    assert Connection.exchange is not reset_once  # The reset did happen.
     assert stored(cluster.nsqds[0], topic) == 1
 
 

@@ -193,8 +193,19 @@ class Buffer:
             if entry[0]._verdict is not Verdict.SUSPECT:
                 chosen.append(entry)
             elif allow_suspect and not chosen and not self.messages:
-                return [entry]
+                return [self._choose_suspect(entry)]
         return chosen
+
+    def _choose_suspect(self, first: Entry) -> Entry:
+        """Let the nodes take turns to go first, from one crash to the next.
+
+        Otherwise a node that answers sooner could bring the message that kills the process ahead
+        of another node's innocent one every time.
+        """
+        fresh = (entry for entry in self.withheld if not entry[1].is_stale)
+        suspects = (entry for entry in fresh if entry[0]._verdict is Verdict.SUSPECT)
+        choose = min if first[1].attempts(first[0].id) % 2 else max
+        return choose(suspects, key=lambda each: each[1].connection.target)
 
     def release(self, entries: list[Entry]) -> None:
         for entry in entries:

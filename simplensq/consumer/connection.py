@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from simplensq.consumer.rdy import Window
+from simplensq.consumer.window_size import WindowSize
 from simplensq.errors import NSQError, ProtocolError, ServerError
 from simplensq.net import connection as net
 from simplensq.net.addresses import Address
@@ -31,6 +32,7 @@ class Connection:
     """Its methods raise one of ``dialer.FAILURES`` when the connection has failed.
 
     :param unwritten: The connection enters itself here when it has commands to write.
+    :param timeout: Seconds for which a ping or CLS may go unanswered while no data is moving.
     """
 
     def __init__(
@@ -40,29 +42,34 @@ class Connection:
         transport: net.Connection,
         unwritten: dict[Connection, None],
         now: float,
+        timeout: float,
     ) -> None:
         transport.socket.setblocking(False)
         self.target = target
         self.socket = transport.socket
         self.terms = transport.terms
         self.id_suffix = f"@{target.address}/{target.topic}/{channel}"
-        self.window = Window(transport.terms.max_rdy, min(transport.round_trip, 0.2))
+        size = WindowSize(transport.round_trip, longest_wait=self.terms.msg_timeout / 3)
+        self.window = Window(self.terms.max_rdy, size)
         self.is_open = True
         """It can still carry acknowledgements."""
+        self.is_receiving = False
+        """The last read ended in the middle of a frame."""
         self.is_closing = False
         self.close_confirmed = False
         self.awaits_writable = False
         self.write_failure: tuple[float, NSQError] | None = None
         """When and why nsqd could not store a requeued message, if that has happened lately."""
-        self.pong_at = -math.inf
+        self.pinged_at = self.pong_at = -math.inf
+        self._timeout = timeout
         self._transport = transport
         self._unwritten = unwritten
         self._commands: list[bytes] = []
         self._output = bytearray()
         self._sent_rdy = 0
-        self._heard_at = self._spoke_at = now
+        self._heard_at = self._spoke_at = self._moved_at = now
         self._pings = 0
-        self._pong_deadline = math.inf
+        self._awaits_reply_since = self._close_deadline = math.inf
         self._handed_back_at = -math.inf
         self._hand_back_step = self._hand_back_left = 1
         self._requeue_on_close: list[str] = []
@@ -77,11 +84,16 @@ class Connection:
             data = self._transport.receive_through(buffer)
         except BlockingIOError:
             return
-        self._heard_at = now
-        for read in self._transport.stream.frames(data):
+        self._heard_at, stream, has_replies = now, self._transport.stream, False
+        self.is_receiving = True  # The bytes may all stay in a layer, such as TLS.
+        for read in stream.frames(data):
+            self.is_receiving = stream.is_in_frame
             if read.replies:
+                has_replies = not read.ids
                 read.replies[:] = [each for each in read.replies if not self._handle(each, now)]
             yield read
+        if not has_replies:  # Heartbeats do not bring a reply any nearer.
+            self._moved_at = now
 
     def send(self, command: bytes) -> None:
         self._commands.append(command)
@@ -105,18 +117,20 @@ class Connection:
         pending.clear()
         if self._output:
             try:
-                del self._output[: self.socket.send(self._output)]
+                del self._output[: self._transport.send(self._output)]
             except BlockingIOError:
                 return
 
-    def ping(self, deadline: float = math.inf) -> None:
-        """Make nsqd reply. It counts as lost if it has not done so by the deadline."""
+    def ping(self, now: float, must_reply: bool) -> None:
+        """Make nsqd reply. With ``must_reply``, the connection fails if it does not."""
         self.send(commands.PING)
         self._pings += 1
-        self.pong_at, self._pong_deadline = math.inf, min(self._pong_deadline, deadline)
+        self.pinged_at, self.pong_at = now, math.inf
+        if must_reply:
+            self._awaits_reply_since = min(self._awaits_reply_since, now)
 
     def check_heartbeat(self, now: float, interval: float) -> None:
-        if now > min(self._heard_at + 1.75 * interval, self._pong_deadline):
+        if now > self._heard_at + 1.75 * interval or now > self._reply_deadline(now):
             raise TimeoutError
         # Heartbeats can be stuck behind a backlog, so replying to them is not enough.
         if now > self._spoke_at + 1.25 * interval:
@@ -132,20 +146,20 @@ class Connection:
         """
         if self.write_error or self._pings:
             return False
-        if now > self._handed_back_at + _HAND_BACK_PAUSE + 2 * self.window.round_trip:
+        if now > self._handed_back_at + _HAND_BACK_PAUSE + 2 * self.window.size.round_trip.seconds:
             self._hand_back_step = self._hand_back_left = 1
         self._handed_back_at = now
         self._hand_back_left -= 1
         return self._hand_back_left >= 0
 
-    def confirm_hand_back(self) -> None:
+    def confirm_hand_back(self, now: float) -> None:
         """Ask for the next step, if ``may_hand_back`` has had to say no."""
         if self._hand_back_left < 0:
             self._hand_back_step = min(4 * self._hand_back_step, _LARGEST_HAND_BACK)
             self._hand_back_left = self._hand_back_step
-            self.ping()
+            self.ping(now, must_reply=False)
 
-    def begin_close(self, now: float, timeout: float, message_ids: list[str]) -> None:
+    def begin_close(self, now: float, message_ids: list[str]) -> None:
         """Start to close, so that no acknowledgement is lost and no message is left to time out.
 
         1. Send RDY 0, the acknowledgements, a REQ for one of ``message_ids``, and CLS.
@@ -156,11 +170,15 @@ class Connection:
            and nsqd would lose the commands that it has not yet read.
         """
         self.is_closing = True
-        self._close_began_at, self._close_deadline = now, now + timeout
+        self._close_began_at = self._awaits_reply_since = now
         self._half_close_at: float | None = None
         self._requeue_now(message_ids[:1])
         self._requeue_on_close += message_ids[1:]
         self.send(commands.CLS)
+
+    def close_by(self, deadline: float) -> None:
+        """Give up closing at this time, even if data is still moving."""
+        self._close_deadline = deadline
 
     def requeue_on_close(self, message_ids: list[str]) -> None:
         """Requeue messages that have arrived since ``begin_close``."""
@@ -168,7 +186,8 @@ class Connection:
 
     def continue_close(self, now: float) -> float:
         """Take the next step in closing, and return when to call this again."""
-        is_overdue = now >= self._close_deadline
+        deadline = min(self._close_deadline, self._reply_deadline(now))
+        is_overdue = now >= deadline
         if self.close_confirmed or is_overdue:
             self._requeue_now(self._requeue_on_close)
             self._requeue_on_close.clear()
@@ -180,16 +199,24 @@ class Connection:
                 wait = min(_STRAGGLER_WAIT + 2 * (now - self._close_began_at), 0.5)
                 self._half_close_at = now + wait * self.window.may_still_deliver
             if now < self._half_close_at:
-                return min(self._half_close_at, self._close_deadline)
+                return min(self._half_close_at, deadline)
             self.is_open = False
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_WR)
-        return self._close_deadline
+        return deadline
 
     def close(self) -> None:
         self.is_open = False
         self._unwritten.pop(self, None)
         self._transport.close()
+
+    def _reply_deadline(self, now: float) -> float:
+        """A reply can be behind much data in either direction, so only a standstill counts."""
+        if self._awaits_reply_since == math.inf:
+            return math.inf
+        if self._transport.has_sent_more():
+            self._moved_at = now
+        return max(self._awaits_reply_since, self._moved_at) + self._timeout
 
     def _requeue_now(self, message_ids: list[str]) -> None:
         if not self.write_error:  # Otherwise they are safer in flight, until they time out.
@@ -209,7 +236,9 @@ class Connection:
             self._pings = max(self._pings - 1, 0)
             self._handed_back_at = now
             if not self._pings:
-                self.pong_at, self._pong_deadline = now, math.inf
+                self.pong_at = now
+                if not self.is_closing:
+                    self._awaits_reply_since = math.inf
         elif reply.text == frames.HEARTBEAT:
             self.send(commands.NOP)
         elif reply.text == frames.CLOSE_WAIT:

@@ -217,9 +217,10 @@ class Consumer(Handler):
             self._stats_requests.popleft().put(self.read_stats())
         return due
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """Drop every connection and raise in the waiting loops. The next loop starts afresh."""
-        log.error("the subscription to %s failed", self.options, exc_info=error)
+        with suppress(BaseException):  # A log handler may be the cause.
+            log.error("the subscription to %s failed", self.options, exc_info=error)
         failure = NSQError(f"the subscription failed: {error!r}")
         failure.__cause__ = error
         self._discovery.close()
@@ -250,9 +251,7 @@ class Consumer(Handler):
             self._retries,
             self.observer.message_type,
         )
-        self._ending = Ending(
-            self.options, self._delivery, self._discovery, self._retries, self._settings.timeout
-        )
+        self._ending = Ending(self.options, self._delivery, self._discovery, self._retries)
         self.buffer.wake_on_wait = True
 
     def _run(self, now: float, ready: list[Connection]) -> float:
@@ -271,10 +270,9 @@ class Consumer(Handler):
                 self._use(target, transport, now)
             ending.forget_losses_on_stopped_nodes()
 
-        for window in delivery.plan(now, self._ioloop.lag.mean):
+        for window in delivery.plan(now):
             if window in self._connections:
                 self._unwritten[self._connections[window]] = None
-        self.next_read_at = delivery.allocator.next_read_at
         while self._unwritten:
             self._write(self._unwritten.popitem()[0], now)
 
@@ -302,9 +300,12 @@ class Consumer(Handler):
         except FAILURES as error:
             self._lose(connection, error, now)
         else:
+            if connection.is_receiving:
+                self._delivery.allocator.received_part(connection.window, now)
             if connection.pong_at == now:  # The next step of a hand-back may be waiting for this.
+                self._delivery.allocator.pinged(connection.window, now - connection.pinged_at)
                 self.buffer.return_at = now
-            if connection.window.is_miscounted and self._is_current(connection):
+            if connection.window.probe.is_miscounted and self._is_current(connection):
                 self._discovery.replace(connection.target)
 
     def _write(self, connection: Connection, now: float) -> None:
@@ -328,7 +329,7 @@ class Consumer(Handler):
             except FAILURES as error:
                 self._lose(connection, error, now)
             else:
-                if now > connection.window.probed_at + 0.75 * interval:
+                if now > connection.window.probe.checked_at + 0.75 * interval:
                     self._delivery.allocator.probe(connection.window)
 
     def _check_start(self, now: float) -> float:
@@ -348,7 +349,8 @@ class Consumer(Handler):
             self._delivery.allocator.remove(earlier.window, now)
             self._replaced[earlier] = None
         if transport:
-            connection = Connection(target, self.options.channel, transport, self._unwritten, now)
+            channel, timeout = self.options.channel, self._settings.timeout
+            connection = Connection(target, channel, transport, self._unwritten, now, timeout)
             if earlier:
                 connection.write_failure = earlier.write_failure
             self._connections[connection.window] = self._current[target] = connection
@@ -358,7 +360,7 @@ class Consumer(Handler):
     def _close_replaced(self, now: float) -> float:
         for connection in self._replaced:
             if not (connection.window.in_flight or connection.is_closing):
-                connection.begin_close(now, self._settings.timeout, [])
+                connection.begin_close(now, [])
         if closing := [each for each in self._replaced if each.is_closing]:
             self._ending.restart_idle_timeout()  # They may still requeue messages.
         return self._continue_closes(now, closing)
@@ -373,7 +375,8 @@ class Consumer(Handler):
             for connection in self._connections.values():
                 if not connection.is_closing:
                     message_ids = unacknowledged.get(connection, [])
-                    connection.begin_close(now, self._settings.timeout * 0.9, message_ids)
+                    connection.begin_close(now, message_ids)
+                connection.close_by(now + self._settings.timeout * 0.9)
         for connection in ready:
             self._read(connection, now)
         due = self._continue_closes(now, list(self._connections.values()))
@@ -396,11 +399,12 @@ class Consumer(Handler):
         dialer, window, address = self.shared.dialer, connection.window, connection.target.address
         error = dialer.diagnose(address, cause)
         # A window is marked as idle only during a turn, and there may have been none since.
-        is_long_idle = window.slots > 0 and now > window.opened_at + _SEEN_EMPTY
+        silence = now - window.silent_since
+        is_long_idle = window.slots > 0 and silence > _SEEN_EMPTY + window.size.patience
         is_idle = window.is_idle or is_long_idle
         # On a connection that went silent, a message may have been on its way.
         is_expecting = window.promised and (not is_idle or isinstance(cause, TimeoutError))
-        was_busy = window.in_flight or is_expecting
+        was_busy = window.in_flight or is_expecting or connection.is_receiving
         if was_busy:
             self._ending.lost(connection, now)
         if self._is_current(connection):

@@ -15,7 +15,6 @@ from simplensq.consumer.backoff import FailureBackoff
 from simplensq.consumer.buffer import Buffer, Entry, Reader, Signal, Wait
 from simplensq.consumer.connection import Connection
 from simplensq.consumer.in_flight import Arrival, InFlight
-from simplensq.consumer.lag import GIL_CONTENTION
 from simplensq.consumer.options import Options
 from simplensq.consumer.prefetch import Prefetch
 from simplensq.consumer.rdy import Allocator, Demand, Window
@@ -131,7 +130,7 @@ class Delivery:
             return
         if not (self._prefetch.depth or self._backoff.is_active):
             arrival.is_surplus = len(buffer) >= self._wanted_now
-        return_at = self._prefetch.return_time(now, arrival.is_surplus)
+        return_at = self._prefetch.return_time(now, self.allocator.round_trip, arrival.is_surplus)
         arrival.return_at = min(return_at, now + self._msg_timeout / 3)
 
         if self._options.max_attempts and frames.has_redeliveries(read.stamps):
@@ -146,7 +145,7 @@ class Delivery:
             del entries[room:]
         buffer.add(entries, size_each, withhold=self._backoff.is_active)
 
-    def plan(self, now: float, lag: float) -> Iterable[Window]:
+    def plan(self, now: float) -> Iterable[Window]:
         """Decide what to hand back and what to ask for. Return the windows that have changed."""
         buffer = self._buffer
         is_ending = not buffer.is_open or (self._options.limit and self._is_at_limit())
@@ -160,7 +159,7 @@ class Delivery:
 
         buffered = len(buffer.messages) + len(self._releasing)
         if buffer.rate:  # Fetch only what the loop may take by the time that it arrives.
-            allowance = buffer.rate.allowance(now, self.allocator.delay) - buffered
+            allowance = buffer.rate.allowance(now, self.allocator.round_trip) - buffered
             wanted, is_quick = min(wanted, allowance), False
         # A quarter is kept in reserve for what is on its way when bodies suddenly grow.
         fits = max(int((_BUFFER_SIZE * 0.75 - buffer.size) / self._body_size), not buffered)
@@ -169,7 +168,7 @@ class Delivery:
         demand = Demand(
             max(int(room), 0), min(wanted, fits), is_waiting, is_quick, self._least_slots
         )
-        return self.allocator.plan(now, demand, lag)
+        return self.allocator.plan(now, demand)
 
     def end_turn(self, now: float) -> Status:
         """Wake the loops that have messages, set ``due``, and return why any others have none."""
@@ -189,8 +188,7 @@ class Delivery:
             status = self._explain_wait(now)
 
         # While acknowledgements are likely, a timer collects them, so they need not wake us.
-        # Beside busy threads, the loop may wait for the GIL many times as long as a turn takes.
-        active_for = _ACK_DELAY + 10 * self.allocator.lag
+        active_for = _ACK_DELAY + 2 * self.allocator.round_trip
         is_active = now < self._active_at + active_for and status is not Status.STALLED
         self._acks.wake_on_next(not (is_active and table))
         if is_active and table:
@@ -253,6 +251,10 @@ class Delivery:
             # A suspect that hangs must not hold up the other suspects for long.
             allow_suspect = not has_suspect or now > self._suspect_began_at + self._msg_timeout
             self._releasing = buffer.choose_withheld(int(count), allow_suspect)
+        is_suspect = self._releasing and self._releasing[0][0]._verdict is Verdict.SUSPECT
+        if is_suspect and not self.allocator.is_settled(now):
+            self._releasing = []  # What is on its way would time out after it, and follow it again.
+            return 0
         if released := [message for message, _ in self._releasing]:
             if self._backoff.is_active:
                 self._backoff.tried(now)
@@ -326,7 +328,7 @@ class Delivery:
         done = max(done - self._done, 0)
         self._done += done
         worked /= len(self._readers) or 1
-        self._prefetch.update(now, done, worked, self.allocator.delay, 2 * self.allocator.lag)
+        self._prefetch.update(now, done, worked, self.allocator.round_trip)
 
     def _sweep(self, now: float) -> bool:
         next_deadline, ignored = self.in_flight.sweep(now, self._readers, self._msg_timeout)
@@ -339,7 +341,7 @@ class Delivery:
 
     def _discard(self, now: float) -> None:
         """Hand back all that is here or on its way, as it may have timed out in a standstill."""
-        self._discard_until = now + 0.05 + 2 * self.allocator.delay
+        self._discard_until = now + 0.05 + 2 * self.allocator.round_trip
         self.in_flight.has_stale_messages = False
         self._buffer.withhold_all()
         self._buffer.return_at = now
@@ -368,13 +370,11 @@ class Delivery:
         entries = buffer.withdraw(is_due)
         self.in_flight.hand_back(entries, now)
         for connection in connections:
-            connection.confirm_hand_back()
-        is_unused_prefetch = not all(each.is_surplus or each.is_stale for _, each in entries)
-        # Busy threads can keep a quick loop from the GIL for seconds. That is no slow job.
-        has_job = any(reader.in_hand for reader in self._readers)
-        is_slow = has_job or self.allocator.lag < GIL_CONTENTION
-        if is_unused_prefetch and self._readers and is_slow and not is_ending:
-            self._prefetch.handed_back()
+            connection.confirm_hand_back(now)
+        unused = [each.received_at for _, each in entries if not (each.is_surplus or each.is_stale)]
+        if unused and self._readers and not is_ending:
+            asked_at = max(unused) - 2 * self.allocator.round_trip
+            self._prefetch.handed_back(now, len(unused), asked_at)
 
     def _touch_retries(self, now: float, running: Iterable[Message]) -> None:
         """If one of these kills the process, have it time out after those that are waiting.

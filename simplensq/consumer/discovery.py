@@ -79,7 +79,7 @@ class Connector:
                 attempt = queue.popleft()
             try:
                 attempt.report(attempt.connect())
-            except Exception as cause:
+            except BaseException as cause:  # ``before_join`` may call sys.exit().
                 error = cause if isinstance(cause, NSQError) else ConnectError(repr(cause))
                 attempt.report(error)
                 if is_outage(error):

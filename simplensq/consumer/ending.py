@@ -29,7 +29,6 @@ class Ending:
         delivery: Delivery,
         discovery: Discovery,
         retries: Retries,
-        timeout: float,
     ) -> None:
         self._options = options
         self._delivery = delivery
@@ -39,7 +38,7 @@ class Ending:
         self._log = RateLimitedLog()
         self._idle: IdleCheck | None = None
         if options.idle_timeout is not None:
-            self._idle = IdleCheck(delivery.allocator, options.idle_timeout, timeout)
+            self._idle = IdleCheck(delivery.allocator, options.idle_timeout)
         self._idle_state: tuple[object, ...] = ()
         self._stranded_until: dict[Target, float] = {}
         self._stalled_since = math.inf

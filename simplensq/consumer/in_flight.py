@@ -6,7 +6,8 @@ import math
 import sys
 import traceback
 from collections.abc import Collection
-from itertools import groupby, repeat
+from itertools import filterfalse, groupby, repeat, takewhile
+from operator import attrgetter
 
 from simplensq.consumer.acks import Ack, Acks, Action, Held
 from simplensq.consumer.buffer import Buffer, Entry, Reader
@@ -18,7 +19,9 @@ from simplensq.logs import log
 from simplensq.message import Message
 from simplensq.wire import commands, frames, refusals
 
-_TRANSIT = 0.05  # nsqd starts a message's timeout this long before we read it, at most.
+_BUFFERING = 0.05  # Seconds that a message may spend in nsqd's buffer after its timeout has begun.
+_SWEEP_COUNT = 20_000  # One sweep ends after about so many messages, so that others get a turn.
+_REVIEW_SPACING = 1e-5  # Seconds between two reviews of all passed messages, for each of them.
 
 
 class Arrival:
@@ -37,7 +40,9 @@ class Arrival:
         self.connection = connection
         self.acks = acks
         self.received_at = now
-        self._ids = ids
+        self.review_at = now + connection.terms.msg_timeout / 3
+        """None of its messages needs a TOUCH or times out before this."""
+        self.ids = ids
         self._stamps = stamps
         self._index: dict[str, bytes] | None = None
 
@@ -49,7 +54,7 @@ class Arrival:
 
     def _stamp(self, message_id: str) -> tuple[int, int]:
         if self._index is None:
-            self._index = dict(zip(self._ids, self._stamps, strict=True))
+            self._index = dict(zip(self.ids, self._stamps, strict=True))
         return frames.read_stamp(self._index[message_id])
 
 
@@ -86,9 +91,10 @@ class InFlight:
         self.has_stale_messages = False
         """Messages have timed out before they could be read, so the network was stalled."""
         self._touched_until: dict[str, float] = {}
-        # Both map an id to when the delivery that the user has arrived.
-        self._passed: dict[str, float] = {}  # As of the last sweep. See ``keepalive``.
-        self._adopted: dict[str, float] = {}  # Delivered again, and not yielded again.
+        self._passed: dict[str, Arrival] = {}  # As of the last review. See ``keepalive``.
+        self._passed_reviewed_at = -math.inf
+        # These were delivered again and not yielded again. Each has when the user's delivery came.
+        self._adopted: dict[str, float] = {}
         self._timed_out: dict[str, tuple[Connection, float]] = {}  # nsqd may still take a FIN.
         self._finished_late: set[str] = set()
 
@@ -98,7 +104,7 @@ class InFlight:
         arrival = Arrival(connection, self._acks, ids, read.stamps, now)
         messages = map(self._message_type, zip(ids, read.bodies, strict=True))
         entries = list(zip(messages, repeat(arrival)))
-        self._allocator.received(connection.window, now, len(ids))
+        self._allocator.received(connection.window, now, len(ids), now - frames.newest(read.stamps))
         count = len(self.table)
         recorded = list(map(self.table.setdefault, ids, repeat(arrival)))
         if len(self.table) < count + len(ids):
@@ -151,7 +157,7 @@ class InFlight:
                 continue
             self.returned += 1
             if arrival.connection.write_error:
-                self._allocator.allow_for(arrival.connection.window, now)
+                arrival.connection.window.probe.allow_for(now)
             else:
                 arrival.connection.send(commands.req(message.id, 0))
 
@@ -170,25 +176,25 @@ class InFlight:
         Return the next deadline, and how many timed out with nothing acknowledged meanwhile.
         """
         self._forget_timed_out(now)
-        in_hand = self._review_passed(now, readers, msg_timeout)
-        ageing = [
-            key
-            for key, arrival in self.table.items()
-            if self._deadline(key, arrival) < now + arrival.connection.terms.msg_timeout * 2 / 3
-        ]
-        kept = self._buffer.ids() if ageing else set()
-        if self._auto_touch:
-            kept.update(in_hand, self._passed if self.keep_alive.is_active else ())
-        timed_out, next_deadline = [], math.inf
-        # If the process dies, what was in hand then comes back after the others, and not with them.
-        for key in sorted(ageing, key=in_hand.__contains__):
-            if now >= self._deadline(key, self.table[key]) - _TRANSIT:
-                timed_out.append(key)
-                continue
-            if key in kept:
-                self.touch(key, now)
-            next_deadline = min(next_deadline, self._deadline(key, self.table[key]) - _TRANSIT)
-        return next_deadline, self._time_out(timed_out, now, in_hand)
+        was_active = self.keep_alive.is_active
+        spacing = min(_REVIEW_SPACING * len(self._passed), msg_timeout / 8)
+        if now >= self._passed_reviewed_at + spacing:
+            self._review_passed(now, readers, msg_timeout)
+        arrivals = dict.fromkeys(self.table.values())
+        if self.keep_alive.is_active and not was_active:
+            for arrival in arrivals:
+                arrival.review_at = min(arrival.review_at, now)
+        due = [arrival for arrival in arrivals if now >= arrival.review_at]
+        # In this order, a message that a reader takes meanwhile is in one of the two.
+        buffered = self._buffer.ids() if due else set()
+        in_hand = _in_hand(readers) if due else {}
+        timed_out, count = [], 0
+        for arrival in due:
+            timed_out += self._review(now, arrival, buffered, in_hand)
+            if (count := count + len(arrival.ids)) > _SWEEP_COUNT:
+                break
+        next_review = min((arrival.review_at for arrival in arrivals), default=math.inf)
+        return next_review, self._time_out([*dict.fromkeys(timed_out)], now, in_hand)
 
     def refused(self, connection: Connection, error: bytes) -> None:
         """Take nsqd's error for a FIN, REQ or TOUCH."""
@@ -210,7 +216,7 @@ class InFlight:
         else:
             log.debug("nsqd refused %s for %s: %s", failed.verb, message_id, failed.reason)
         # After a crash nsqd sends some messages twice, and counts the copy as in flight for ever.
-        self._allocator.mark_miscounted(connection.window)
+        connection.window.probe.mark_miscounted()
         arrival = self.table.get(message_id)
         if failed.verb == "TOUCH" and arrival and arrival.connection is connection:
             self._expire([message_id])
@@ -246,25 +252,51 @@ class InFlight:
                     began_at[message.id] = max(message._arrival.received_at, reader.clock[1])
         return min(began_at.values(), default=math.inf)
 
-    def _review_passed(
-        self, now: float, readers: list[Reader], msg_timeout: float
-    ) -> dict[str, Reader]:
-        """Find the messages that the loop has moved on from, and return those that are in hand."""
-        held, expired, keep_alive = self._held.messages, self._held.expired, self.keep_alive
-        oldest = now
-        for key, received_at in self._passed.items():
-            if key in held or key in expired:
-                oldest = min(oldest, received_at)
-            else:
-                keep_alive.acknowledged(now, received_at)
+    def _review_passed(self, now: float, readers: list[Reader], msg_timeout: float) -> None:
+        """Find the messages that the loop has moved on from. There can be millions."""
+        is_held, passed, keep_alive = (
+            self._held.messages.__contains__,
+            self._passed,
+            self.keep_alive,
+        )
+        for key in [*filterfalse(is_held, passed)]:
+            if key not in self._held.expired:
+                keep_alive.acknowledged(now, self._adopted.get(key, passed.pop(key).received_at))
+        oldest = min(map(attrgetter("received_at"), passed.values()), default=now)
+        oldest = min([oldest, *(time for key, time in self._adopted.items() if key in passed)])
         keep_alive.review(now, self.finished + self.requeued, now - oldest, msg_timeout)
         self._adopted = {key: time for key, time in self._adopted.items() if key in self.table}
-        yielded = [(key, each.received_at) for key, each in self.table.items() if key in held]
-        in_hand = {message.id: reader for reader in readers for message in reader.in_hand}
-        # The second look at ``held`` leaves out what was in hand at the first, and is done now.
-        passed = {key: time for key, time in yielded if key in held} | self._adopted
-        self._passed = {key: time for key, time in passed.items() if key not in in_hand}
-        return in_hand
+        self._passed, self._passed_reviewed_at = self.table.copy(), now
+        # The second look at what is held leaves out what was in hand at the first, and is done now.
+        others = [*filterfalse(is_held, self.table)]
+        in_hand = _in_hand(readers)
+        for key in (*others, *filterfalse(is_held, self.table), *in_hand):
+            if key in in_hand or key not in self._adopted:
+                self._passed.pop(key, None)
+
+    def _review(
+        self, now: float, arrival: Arrival, buffered: set[str], in_hand: dict[str, Reader]
+    ) -> list[str]:
+        """Touch those of an arrival's messages that need it, and return those that timed out."""
+        connection, timed_out = arrival.connection, []
+        timeout = connection.terms.msg_timeout
+        # nsqd began the timeout before the message set out, and a TOUCH takes time to reach it.
+        transit = _BUFFERING + min(connection.window.size.round_trip.seconds, timeout / 3)
+        passed = self._passed if self.keep_alive.is_active else ()
+        arrival.review_at = now + timeout / 8
+        for key in arrival.ids:
+            if self.table.get(key) is not arrival:
+                continue
+            deadline = self._deadline(key, arrival)
+            if now >= deadline - transit:
+                timed_out.append(key)
+                continue
+            is_kept = key in buffered or (self._auto_touch and (key in in_hand or key in passed))
+            if is_kept and now >= deadline - timeout * 2 / 3:
+                self.touch(key, now)
+                deadline = self._deadline(key, arrival)
+            arrival.review_at = min(arrival.review_at, deadline - transit)
+        return timed_out
 
     def _without_unfinished_jobs(self, entries: list[Entry]) -> list[Entry]:
         """Leave out each message whose expired delivery the user is still going to acknowledge.
@@ -342,7 +374,7 @@ class InFlight:
         """Keep one delivery of each message that was already in flight."""
         arrival = entries[0][1]
         window = arrival.connection.window
-        self._allocator.mark_miscounted(window)
+        window.probe.mark_miscounted()
         kept: dict[str, tuple[Entry, int]] = {}
         superseded = []
         for entry, stamp, earlier in zip(entries, stamps, recorded, strict=True):
@@ -359,7 +391,7 @@ class InFlight:
             if has_timed_out:
                 self.has_stale_messages = True
             else:  # This is a copy from a disk queue that was replayed after a crash.
-                self._allocator.allow_for(window, arrival.received_at)
+                window.probe.allow_for(arrival.received_at)
         self.has_stale_messages |= self._expire(superseded) > 0
         self.table.update(dict.fromkeys(superseded, arrival))
         return [entry for entry, _ in kept.values()]
@@ -382,7 +414,7 @@ class InFlight:
             arrival = self.table[key]
             self._timed_out.pop(key, None)
             self._timed_out[key] = arrival.connection, now + commands.LATEST_SCAN
-            self._allocator.allow_for(arrival.connection.window, now)
+            arrival.connection.window.probe.allow_for(now)
             if key in self._passed and key not in self._adopted:
                 passed.append(key)
                 ignored += self.acknowledged_at <= arrival.received_at
@@ -412,11 +444,14 @@ class InFlight:
         )
 
     def _forget_timed_out(self, now: float) -> None:
-        for key, (_, forget_at) in list(self._timed_out.items()):
-            if now < forget_at:
-                break
-            del self._timed_out[key]
+        timed_out = self._timed_out
+        for key in [*takewhile(lambda key: now >= timed_out[key][1], timed_out)]:
+            del timed_out[key]
             self._finished_late.discard(key)
+
+
+def _in_hand(readers: list[Reader]) -> dict[str, Reader]:
+    return {message[0]: reader for reader in readers for message in reader.in_hand}
 
 
 def message_ids(connection: Connection, read: frames.Frames) -> list[str]:

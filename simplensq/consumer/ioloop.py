@@ -8,7 +8,6 @@ import math
 import selectors
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,6 @@ from typing import TypeVar
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
-from simplensq.consumer.lag import Lag
 from simplensq.net.selector import make_selector
 
 _T = TypeVar("_T")
@@ -30,8 +28,6 @@ class Handler:
 
     due = math.inf
     """When it needs its next turn, if nothing happens before."""
-    next_read_at = -math.inf
-    """Its sockets are not worth reading before this."""
     _timer_at = math.inf  # The time of its entry in the loop's heap.
 
     def turn(self, now: float, ready: list[object]) -> float:
@@ -41,7 +37,7 @@ class Handler:
         """
         raise NotImplementedError
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """Clean up after an exception from ``turn``, or from the loop itself."""
         raise NotImplementedError
 
@@ -82,12 +78,10 @@ class IOLoop:
     def after_fork(self) -> None:
         self._close_selector()
         self.lock = threading.RLock()
-        self.lag = Lag()
         self.read_buffer = memoryview(b"")
         """Every connection reads into this buffer, and copies out what it got."""
         self._subscriptions: dict[Handler, None] = {}
         self._woken: deque[Handler] = deque()
-        self._woken_at = 0.0
         self._may_be_asleep = False
         self._timers: list[tuple[float, int, Handler]] = []
         self._serial = itertools.count()
@@ -130,7 +124,6 @@ class IOLoop:
 
     def wake(self, handler: Handler) -> None:
         """Give ``handler`` a turn soon. Any thread may call this, and so may a signal handler."""
-        self._woken_at = monotonic()
         self._woken.append(handler)
         # A send gives up the GIL, so there is at most one for each ``select``.
         if self._may_be_asleep and (waker := self._waker):
@@ -163,17 +156,14 @@ class IOLoop:
     def _task_for(self, subscription: Handler) -> threads.Task | None:
         if subscription not in self:
             return None
-        self._woken_at = monotonic()
         self._task = self._task or threads.Task("io", self._run)
         return self._task
 
     def _run(self) -> None:
-        self.lag = Lag()
-        self.lag.record(monotonic() - self._woken_at)  # Starting this thread needed the GIL too.
         while True:
             try:
                 self._serve()
-            except Exception as error:  # The process is out of descriptors, for example.
+            except BaseException as error:  # The process is out of descriptors, for example.
                 for subscription in self._subscriptions.copy():
                     subscription.fail(error)
             with self.lock:
@@ -212,8 +202,6 @@ class IOLoop:
             if now - previous > 1.5 * _LONGEST_SLEEP:
                 for subscription in self._subscriptions.copy():
                     subscription.resumed(now, now - previous)
-            began_at = min(self._woken_at, now) if woken else now
-            is_timer_only = not (turns or woken)
             while woken:
                 turns.setdefault(woken.popleft(), [])
             while timers and timers[0][0] <= now and self._next_timer() <= now:
@@ -224,17 +212,11 @@ class IOLoop:
             for handler, ready in turns.items():
                 self._give_turn(handler, done_at, ready)
                 done_at = monotonic()
-            if not is_timer_only:
-                self.lag.record(done_at - began_at)
-            # A pause must not delay another subscription, which may be waiting for a reply.
-            if turns and handler.next_read_at > done_at and len(self._subscriptions) == 1:
-                time.sleep(max(min(handler.next_read_at, handler.due) - done_at, 0))
-                done_at = self._woken_at = monotonic()  # The pause does not count as lag.
 
     def _give_turn(self, handler: Handler, now: float, ready: list[object]) -> None:
         try:
             due = handler.due = handler.turn(now, ready)
-        except Exception as error:
+        except BaseException as error:  # A log handler may call sys.exit(), for example.
             handler.due = math.inf
             handler.fail(error)
         else:

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 QUICKEST_POLL = 0.1
 """Seconds. It is also the time that nsqd gets to tell lookupd of a deleted topic."""
 
-_REGISTRATIONS_AT_ONCE = 8
+_REQUESTS_AT_ONCE = 8
+_FEW_TOPICS = 16  # Listing a large cluster costs lookupd more than looking up so many topics.
 
 
 class Listing(NamedTuple):
@@ -59,7 +60,7 @@ class Subscriber(Protocol):
 
 
 class LookupdPoller(Handler):
-    """A poll is one request to each lookupd, however many topics there are.
+    """A poll asks each lookupd about a few topics one by one, and about many in one request.
 
     Polls come quickly after a change, such as a new subscription or a lost node, and slow down.
     Each also resolves the names among the client's nsqd addresses again.
@@ -114,7 +115,7 @@ class LookupdPoller(Handler):
         self.lookups.ask(partial(self._ask, subscribers), since=self._polled_at)
         return self._poll_at
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         raise error  # The loop then fails every subscription, as each depends on this poller.
 
     def _resolve_names(self) -> None:
@@ -138,7 +139,7 @@ class LookupdPoller(Handler):
         try:
             if missing := new.union(earlier if self._has_forgotten(admin, earlier) else ()):
                 register = lambda pair: admin.create_channel(*pair)  # noqa: E731
-                threads.call_for_each(register, missing, at_once=_REGISTRATIONS_AT_ONCE)
+                threads.call_for_each(register, missing, at_once=_REQUESTS_AT_ONCE)
                 self._unregistered.discard(admin.url)
                 listing = self._list(subscribers, admin)
         except NSQError as error:
@@ -164,17 +165,22 @@ class LookupdPoller(Handler):
         address_of = partial(reachable, settings=self._dialer.settings)
         options = [subscriber.options for subscriber in subscribers]
         topics = {topic for each in options for topic in each.topics.names}
-        if len(topics) != 1 or any(each.topics.patterns or each.all_nodes for each in options):
+        holders: dict[str, list[Address]] = {}
+        if len(topics) > _FEW_TOPICS or any(it.topics.patterns or it.all_nodes for it in options):
             nodes, faults = admin._producers("/nodes")
-            holders: dict[str, list[Address]] = {}
             for node in nodes:
                 address = address_of(node)
                 for topic in node.topics:
                     holders.setdefault(topic, []).append(address)
         else:
-            (topic,) = topics
-            found, faults = admin._producers("/lookup", topic=topic)
-            holders = {topic: list(map(address_of, found))}
+            faults = []
+
+            def look_up(topic: str) -> None:
+                found, unusable = admin._producers("/lookup", topic=topic)
+                holders[topic] = list(map(address_of, found))
+                faults.extend(unusable)
+
+            threads.call_for_each(look_up, topics, at_once=_REQUESTS_AT_ONCE)
             if not any(subscriber.needs_all_nodes for subscriber in subscribers):
                 return Listing(holders, None, set(), set(), faults)
             try:

@@ -84,7 +84,7 @@ class Subscription:
         def notify(_: None) -> None:
             try:
                 on_ready()
-            except Exception as error:
+            except BaseException as error:  # Even an exit must not end the I/O thread.
                 log.error("on_ready raised an exception", cause=error)
 
         return self._loops.messages(Reader(), notify)

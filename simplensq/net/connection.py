@@ -26,14 +26,20 @@ class Connection:
         self.terms = Terms()
         self.round_trip = math.inf
         """The shortest time from a command to its reply so far, in seconds."""
+        self._written = self._taken = 0
         process.reset_after_fork(self)
 
-    def run_handshake(self, conversation: Conversation[_T], deadline: float) -> _T:
-        """Do the writing and the reading for a step of the handshake, and return its result."""
+    def run_handshake(
+        self, conversation: Conversation[_T], deadline: float, patience: float = math.inf
+    ) -> _T:
+        """Do the writing and the reading for a step of the handshake, and return its result.
+
+        :param patience: The most seconds to wait for any one reply.
+        """
         try:
             output = next(conversation)
             while True:
-                self.socket.settimeout(sockets.remaining(deadline))
+                self.socket.settimeout(min(sockets.remaining(deadline), patience))
                 asked_at = monotonic()
                 if output:
                     self.socket.sendall(output)
@@ -43,6 +49,20 @@ class Connection:
                 output = conversation.send(answer)
         except StopIteration as end:
             return cast(_T, end.value)
+
+    def send(self, data: bytes | bytearray | memoryview) -> int:
+        """Write once, and return how many bytes the socket took."""
+        count = self.socket.send(data)
+        self._written += count
+        return count
+
+    def has_sent_more(self) -> bool:
+        """Tell whether the other side has taken bytes since the last call.
+
+        The socket's own buffer can hold minutes of a slow link, so writes alone do not show that.
+        """
+        before, self._taken = self._taken, self._written - sockets.unacknowledged(self.socket)
+        return self._taken > before
 
     def receive(self, most: int) -> bytes:
         """Read once. The end of the stream raises ``EOFError``."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from simplensq import threads
+from simplensq.clock import monotonic
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError, TLSError
 from simplensq.events import Events
 from simplensq.net import sockets
@@ -66,10 +68,17 @@ class Dialer:
         self._limits_buffer: set[Address] = set()
         self._secret_has_worked = False
 
-    def publisher(self, address: Address, deadline: float) -> Connection:
-        """Connect with heartbeats off, so that an idle connection needs no attention."""
+    def publisher(
+        self, address: Address, deadline: float, patience: float = math.inf
+    ) -> Connection:
+        """Connect with heartbeats off, so that an idle connection needs no attention.
+
+        :param patience: Give up before the deadline if the node is silent for this long.
+        """
         identity = {"heartbeat_interval": -1}
-        return self._retry(address, lambda: self._connect(address, deadline, identity, None))
+        return self._retry(
+            address, lambda: self._connect(address, deadline, identity, None, patience)
+        )
 
     def subscriber(
         self, address: Address, deadline: float, topic: str, channel: str, sample_rate: int
@@ -129,6 +138,7 @@ class Dialer:
         deadline: float,
         identity: Mapping[str, object],
         subscription: tuple[str, str] | None,
+        patience: float = math.inf,
     ) -> Connection:
         settings = self.settings
         identity = {**settings.identity, **identity}
@@ -143,7 +153,8 @@ class Dialer:
         tls = self._tls(address)
         if identity["snappy"]:
             threads.import_module("snappy")
-        sock = sockets.connect(self.resolver.routes(address, deadline), deadline)
+        connect_by = min(deadline, monotonic() + patience)
+        sock = sockets.connect(self.resolver.routes(address, connect_by), connect_by)
         connection = Connection(address, sock, settings.max_message_size)
         authenticated = False
 
@@ -157,7 +168,7 @@ class Dialer:
 
         try:
             negotiation = handshake.negotiate(connection.stream, identity, tls, secret)
-            connection.terms = connection.run_handshake(negotiation, deadline)
+            connection.terms = connection.run_handshake(negotiation, deadline, patience)
             self._secret_has_worked |= authenticated
             if subscription:
                 joining = handshake.subscribe(connection.stream, *subscription)

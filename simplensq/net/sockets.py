@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,16 @@ def remaining(deadline: float) -> float:
     if (left := deadline - monotonic()) <= 0:
         raise TimeoutError
     return left
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """Return how many of the bytes sent the other side has yet to take, or 0 if that is unknown."""
+    if sys.platform != "linux":
+        return 0
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 def is_local(name: str, sock: socket.socket) -> bool:

@@ -1,20 +1,22 @@
 """Publishing many messages in batches, without waiting for each reply, and counting the outcomes.
 
-Each batch is first sent without waiting. If that goes wrong in any way, it falls back on
-:meth:`Pool.deliver`, which is where retrying is written.
+Batches start small on each connection, and grow for as long as they are confirmed quickly. So
+confirmations keep coming on a slow link, and from an nsqd that is slow to store them. The batches
+of a connection that fails go back to the front of the queue.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from simplensq.clock import monotonic
 from simplensq.errors import NSQError, PublishError, ServerError, SpoolError
 from simplensq.net.addresses import Address
 from simplensq.net.dialer import FAILURES, is_outage
-from simplensq.producer.connection import Connection
+from simplensq.producer.connection import TICK, Connection
 from simplensq.producer.pool import Call, Pool
 from simplensq.wire import commands
 
@@ -24,7 +26,11 @@ if TYPE_CHECKING:
 _MAX_BATCH_COUNT = 1000
 _MAX_SPOOLED_SIZE = 1 << 20  # Bytes in one row of the spool, which is read whole.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
-_WINDOW_COUNT = 256  # Few enough replies to fit any socket buffer, so writing cannot deadlock.
+_LEAST_SIZE = 256  # A message counts for at least so many bytes, as each costs nsqd some time.
+_BATCHES_IN_TIMEOUT = 16  # Batches are sized so that this many are confirmed within the timeout.
+_SMALL_BATCHES = (
+    4  # Replies are read whenever this many are due, until batches are at their largest.
+)
 
 
 def unconfirmed_error(
@@ -57,15 +63,13 @@ class Failure(NamedTuple):
 
 class _Sent(NamedTuple):
     batch: _Batch
-    connection: Connection
     size: int
-    sent_at: float
 
 
 class Batcher:
     """Every message given to it ends up in ``confirmed`` or in the next ``take_error()``.
 
-    It gives up once nothing has been confirmed for the timeout, and the messages then go to the
+    It gives up once there has been no progress for the timeout, and the messages then go to the
     spool if there is one. One thread at a time may use it, and an interrupt ends its use.
 
     :param on_outcome: Called with a topic, a count of messages, and their error or None.
@@ -83,37 +87,29 @@ class Batcher:
         self._spool = spool
         self._timeout = timeout or pool.timeout
         self._connections: dict[Address, Connection] = {}
-        self._pending: deque[_Sent] = deque()
+        self._queue: deque[tuple[_Batch, int]] = deque()  # Each has the index of its next body.
+        self._pending: dict[Connection, deque[_Sent]] = {}  # None of these is empty.
         self._pending_size = 0
-        self._deadline = 0.0
+        self._review_at = 0.0
+        self._turns_left = self._turn_size = 0
+        self._note_progress()
         self.confirmed = 0
         self._forget_failures()
 
     def send(self, topic: str, delay: float, bodies: Sequence[bytes]) -> None:
         """Send ``bodies``, waiting for replies only to keep within the window."""
-        self._renew_deadline()
-        start = 0
-        while start < len(bodies):
-            call = self._call(topic)
-            try:
-                self._raise_if_failed(topic, delay)
-                connection = self._pool.lease(call, self._connections)
-            except NSQError as error:
-                self._fail(_Batch(topic, delay, bodies[start:]), error)
-                return
-            self._connections[connection.address] = connection
-            most = 1 if delay else min(-(-len(bodies) // self._pool.node_count), _MAX_BATCH_COUNT)
-            batch = _Batch(
-                topic, delay, _cut(bodies[start : start + most], self._pool.max_batch_size)
-            )
-            start += len(batch.bodies)
-            self._write(batch, connection, call)
+        if not self._pending:
+            self._note_progress()
+        if bodies:
+            self._turns_left = 0
+            self._queue.append((_Batch(topic, delay, bodies), 0))
+        self._send_queue()
 
     def drain(self) -> None:
         """Wait for every reply."""
-        self._renew_deadline()
         while self._pending:
-            self._await_ok()
+            self._advance(next(iter(self._pending)))
+            self._send_queue()
         while self._connections:
             self._pool.release(self._connections.popitem()[1])
 
@@ -144,11 +140,9 @@ class Batcher:
         self._refusals: dict[tuple[str, float], NSQError] = {}
         self._outage: NSQError | None = None
 
-    def _renew_deadline(self) -> None:
-        self._deadline = monotonic() + self._timeout
-
-    def _call(self, topic: str) -> Call:
-        return Call(self._timeout, topic, self._deadline)
+    def _note_progress(self) -> None:
+        self._call = Call(self._timeout)
+        self._is_retrying = False
 
     def _raise_if_failed(self, topic: str, delay: float) -> None:
         if error := self._outage or self._refusals.get((topic, delay)):
@@ -156,52 +150,113 @@ class Batcher:
         if self._spool is not None:
             self._spool.before_publish()
 
-    def _write(self, batch: _Batch, connection: Connection, call: Call) -> None:
-        command = batch.encode()
+    def _send_queue(self) -> None:
+        while self._queue:
+            # After a failure, one message must get through before more are put at risk.
+            if self._pending_size > (0 if self._is_retrying else _WINDOW_SIZE):
+                self._advance(max(self._pending, key=lambda each: each.unconfirmed))
+            else:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        """Cut one batch from the front of the queue, and write it to the node whose turn it is."""
+        whole, start = self._queue.popleft()
+        topic, delay, bodies = whole
         try:
-            connection.send(command, call.turn_ends)
-        except FAILURES as error:
-            self._discard(connection, error, call)
-        pending = self._pending
-        pending.append(_Sent(batch, connection, len(command), monotonic()))
-        self._pending_size += len(command)
-        while pending and (
-            self._pending_size > _WINDOW_SIZE
-            or len(pending) > _WINDOW_COUNT
-            or pending[0].connection.closed
-            or pending[-1].connection.closed
-        ):
-            self._await_ok()
-
-    def _await_ok(self) -> None:
-        """Wait for the reply to the oldest batch, and publish it again if that fails."""
-        batch, connection, size, sent_at = self._pending.popleft()
-        self._pending_size -= size
-        call = self._call(batch.topic)
-        if not connection.closed:
-            try:
-                timeout = self._pool.reply_timeout(connection, self._timeout)
-                connection.confirm(max(sent_at, connection.heard_at) + timeout)
-                return self._succeed(batch)
-            except FAILURES as error:
-                try:
-                    self._discard(connection, error, call)
-                except NSQError as rejection:
-                    return self._split_and_retry(batch, rejection)
-        return self._deliver(batch, call)
-
-    def _discard(self, connection: Connection, error: Exception, call: Call) -> None:
-        del self._connections[connection.address]
-        self._pool.discard(connection, error, call)
-
-    def _deliver(self, batch: _Batch, call: Call) -> None:
-        try:
-            self._raise_if_failed(batch.topic, batch.delay)
-            self._pool.deliver(batch.encode(), call)
+            self._raise_if_failed(topic, delay)
+            self._call.topic = topic
+            connection = self._pool.lease(self._call, self._connections)
         except NSQError as error:
-            self._split_and_retry(batch, error)
+            self._fail(_Batch(topic, delay, bodies[start:]), error)
+            return
+        self._connections[connection.address] = connection
+        if self._is_retrying:
+            connection.batch_size = 0
+        most = 1 if delay else self._choose_count(len(bodies) - start, connection)
+        size = min(connection.batch_size, self._pool.max_batch_size)
+        batch = _Batch(topic, delay, _cut(bodies[start : start + most], size))
+        if (start := start + len(batch.bodies)) < len(bodies):
+            self._queue.appendleft((whole, start))
+
+        command = batch.encode()
+        sent = _Sent(batch, max(len(command), _LEAST_SIZE * len(batch.bodies)))
+        self._pending.setdefault(connection, deque()).append(sent)
+        self._pending_size += sent.size
+        connection.start(command, monotonic())
+        while connection.output and not connection.closed:
+            self._advance(connection)
+        is_growing = connection.batch_size < self._pool.max_batch_size
+        if (
+            is_growing
+            and connection in self._pending
+            and not connection.unconfirmed % _SMALL_BATCHES
+        ):
+            self._attend(connection, connection.poll)
+
+    def _choose_count(self, left: int, connection: Connection) -> int:
+        """Return the most messages for the next batch, so that each node gets as many in turn."""
+        if not self._turns_left:
+            self._turns_left = self._pool.node_count
+            self._turn_size = min(each.batch_size for each in self._connections.values())
+        even_share = -(-left // self._turns_left)
+        self._turns_left -= 1
+        fitting = min(self._turn_size, connection.batch_size) // _LEAST_SIZE
+        return max(min(even_share, fitting, _MAX_BATCH_COUNT), 1)
+
+    def _advance(self, connection: Connection) -> None:
+        """Wait on one connection for a tick at most, and look after them all once in each tick."""
+        self._attend(connection, connection.advance)
+        if monotonic() >= self._review_at:
+            for each in list(self._pending):
+                self._attend(each, partial(self._review, each))
+            self._review_at = monotonic() + TICK / 2
+
+    def _review(self, connection: Connection) -> None:
+        connection.poll()
+        if connection.unconfirmed:
+            patience = self._pool.patience(connection, self._timeout)
+            connection.check(monotonic(), patience, self._timeout)
+
+    def _attend(self, connection: Connection, step: Callable[[], None]) -> None:
+        """Take a step on a connection, and account for what it confirms or for its failure."""
+        try:
+            step()
+        except FAILURES as error:
+            self._count_confirmed(connection)
+            self._lose(connection, error)
         else:
-            self._succeed(batch)
+            self._count_confirmed(connection)
+
+    def _count_confirmed(self, connection: Connection) -> None:
+        pending, size = self._pending[connection], 0
+        while len(pending) > connection.unconfirmed:
+            sent = pending.popleft()
+            size += sent.size
+            self._succeed(sent.batch)
+        if size:
+            self._pending_size -= size
+            connection.size_batches(size, self._timeout / _BATCHES_IN_TIMEOUT)
+            self._note_progress()
+        elif not self._is_retrying:  # Bytes that are only sent again and again are no progress.
+            self._call.deadline = max(self._call.deadline, connection.progress_at + self._timeout)
+        if not pending:
+            del self._pending[connection]
+
+    def _lose(self, connection: Connection, error: Exception) -> None:
+        """Queue a failed connection's batches again. A refusal is about the first of them."""
+        pending = self._pending.pop(connection)
+        del self._connections[connection.address]
+        self._pending_size -= sum(sent.size for sent in pending)
+        first = pending[0].batch
+        self._queue.extendleft((sent.batch, 0) for sent in reversed(pending))
+        try:
+            self._pool.discard(connection, error, self._call, first.encode())
+        except NSQError as refusal:
+            self._queue.popleft()
+            self._note_progress()  # A refusal shows that the node is working.
+            self._split_and_retry(first, refusal)
+        else:
+            self._is_retrying = True
 
     def _split_and_retry(self, batch: _Batch, error: NSQError) -> None:
         """Publish whatever part of a failed batch is not itself at fault."""
@@ -218,16 +273,13 @@ class Batcher:
             parts = [good[: len(good) // 2], good[len(good) // 2 :]]
         else:
             return self._record(batch, error)
-        self._renew_deadline()  # A refusal shows that the node is working.
-        for part in parts:
-            self._deliver(batch._replace(bodies=part), self._call(batch.topic))
+        self._queue.extendleft((batch._replace(bodies=part), 0) for part in reversed(parts))
         return None
 
     def _succeed(self, batch: _Batch) -> None:
         self.confirmed += len(batch.bodies)
         if self._on_outcome:
             self._on_outcome(batch.topic, len(batch.bodies), None)
-        self._renew_deadline()
 
     def _fail(self, batch: _Batch, error: NSQError) -> None:
         """Deal with a failure that other messages like these would only repeat."""
@@ -251,6 +303,7 @@ class Batcher:
                 return
             start += len(bodies)
             self._succeed(batch._replace(bodies=bodies))
+            self._note_progress()
 
     def _record(self, batch: _Batch, error: NSQError) -> None:
         self.failures.append(Failure(batch, error))

@@ -112,10 +112,10 @@ class Nodes:
             return node.address in self.all
         return True
 
-    def connect(self, node: Node, deadline: float) -> Connection:
+    def connect(self, node: Node, deadline: float, patience: float = math.inf) -> Connection:
         """Open a connection, and record how that went."""
         try:
-            connection = Connection(self._dialer.publisher(node.address, deadline))
+            connection = Connection(self._dialer.publisher(node.address, deadline, patience))
         except NSQError as error:
             self._failed(node, error)
             raise

@@ -27,12 +27,15 @@ _NO_CONNECTIONS: Mapping[Address, Connection] = {}
 class Call:
     """One effort to get something confirmed: its deadline, and what has failed so far."""
 
-    __slots__ = ("deadline", "failed", "rounds", "timeout", "topic", "turn_ends")
+    __slots__ = ("deadline", "failed", "leased_at", "patience", "rounds", "timeout", "topic")
 
-    def __init__(self, timeout: float, topic: str = "", deadline: float | None = None) -> None:
+    def __init__(self, timeout: float, topic: str = "") -> None:
         self.timeout = timeout
         self.topic = topic
-        self.deadline = self.turn_ends = deadline or monotonic() + timeout
+        self.leased_at = monotonic()
+        self.deadline = self.leased_at + timeout
+        self.patience = timeout
+        """Seconds for which the connection that was last leased may make no progress."""
         self.failed: dict[Address, NSQError] = {}  # In this round.
         self.rounds = 0
 
@@ -68,8 +71,8 @@ class Pool:
         """How many nodes share the load."""
         return 1 if self._settings.strategy == "failover" else len(self._nodes.healthy) or 1
 
-    def reply_timeout(self, connection: Connection, timeout: float) -> float:
-        """Return how long to wait for a reply, if that is to leave time for another connection."""
+    def patience(self, connection: Connection, timeout: float) -> float:
+        """Return how long it may make no progress, if that is to leave time for another."""
         return timeout / 2 if connection.is_reused or len(self._nodes.all) > 1 else timeout
 
     def deliver(self, command: bytes, call: Call) -> None:
@@ -77,8 +80,7 @@ class Pool:
         while True:
             connection = self.lease(call)
             try:
-                connection.send(command, call.turn_ends)
-                connection.confirm(call.turn_ends)
+                connection.exchange(command, call.leased_at, call.patience, call.deadline)
             except FAILURES as error:
                 self.discard(connection, error, call, command)
             except BaseException:
@@ -101,22 +103,24 @@ class Pool:
                 candidates = self._fallbacks(call)
                 now = monotonic()
             node = self._pick(candidates)
-            # A connection gets half of the time that is left, so that a frozen node, or a flow
-            # that a firewall has forgotten, cannot use it all.
-            call.turn_ends = (now + call.deadline) / 2
+            # A connection may be silent for half of the time that is left, so that a frozen node,
+            # or a flow that a firewall has forgotten, cannot use it all.
+            call.leased_at, call.patience = now, (call.deadline - now) / 2
             if node.address in held:
                 return held[node.address]
             try:
-                while now - (connection := node.idle.pop()).heard_at > _MAX_IDLE:
+                while now - (connection := node.idle.pop()).progress_at > _MAX_IDLE:
                     connection.close()
                 return connection
             except IndexError:
                 pass
             if len(call.failed) + 1 >= len(nodes.all):  # There is nothing else to try.
-                call.turn_ends = call.deadline
+                call.patience = call.deadline - now
             try:
-                if nodes.resolve(node, call.turn_ends):
-                    return nodes.connect(node, call.turn_ends)
+                if nodes.resolve(node, now + call.patience):
+                    connection = nodes.connect(node, call.deadline, call.patience)
+                    call.leased_at = monotonic()
+                    return connection
             except NSQError as error:
                 error.__cause__ = error.__context__ = None  # Their frames lead back here.
                 call.failed[node.address] = error.with_traceback(None)
@@ -136,7 +140,8 @@ class Pool:
         """Close a connection that failed. Raise if the message is at fault and not the node."""
         connection.close()
         if command and not connection.is_reused and isinstance(cause, _CLOSED_BY_PEER):
-            cause = self._find_refusal(connection.address, command, call.turn_ends) or cause
+            deadline = min(monotonic() + call.patience, call.deadline)
+            cause = self._find_refusal(connection.address, command, deadline) or cause
         if self._dialer.adapt(connection.address, cause):
             return
         is_silent = isinstance(cause, TimeoutError)

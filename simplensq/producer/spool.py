@@ -73,7 +73,7 @@ class Spool:
     def flush(self, *, retry_refused: bool = False) -> int:
         """Send every waiting message, and return how many this client sent meanwhile.
 
-        Raises :class:`PublishError` if nothing is confirmed for the client's timeout. The rest
+        Raises :class:`PublishError` if there is no progress for the client's timeout. The rest
         stay in the file, so its ``unconfirmed`` is empty.
 
         :param retry_refused: Also try the messages that were set aside.

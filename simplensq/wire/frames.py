@@ -46,6 +46,12 @@ def read_stamp(stamp: bytes) -> tuple[int, int]:
     return _STAMP.unpack(stamp)
 
 
+def newest(stamps: list[bytes]) -> float:
+    """Return when the newest of the last few messages was made, in seconds by nsqd's clock."""
+    created: int = _STAMP.unpack(max(stamps[-8:]))[0]
+    return created / 1e9
+
+
 def has_redeliveries(stamps: list[bytes]) -> bool:
     """Tell whether any of these messages is past its first attempt."""
     joined, count = b"".join(stamps), len(stamps)

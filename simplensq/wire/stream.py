@@ -25,6 +25,11 @@ class Stream:
         self._layers.insert(0, layer)
         self._buffer(layer.decode(self.take_rest()))
 
+    @property
+    def is_in_frame(self) -> bool:
+        """Tell whether the start of a frame is waiting for its end."""
+        return self._parser.buffered > 0
+
     def take_rest(self) -> bytes:
         """Remove and return whatever was read past the last frame."""
         return self._parser.take_rest()

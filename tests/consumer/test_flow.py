@@ -1,6 +1,7 @@
 """Flow control against a model of nsqd, with a made-up clock."""
 
 from functools import partial
+from random import Random
 from statistics import median
 
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from simplensq.consumer.prefetch import Prefetch
-from tests.consumer.model import HEARTBEAT, Process, World
+from tests.model.consumers import Process
+from tests.model.nsqd import FLUSH_TIMER, HEARTBEAT
+from tests.model.world import World
+from tests.support.paths import draw_path
 
 
 @pytest.fixture
@@ -18,9 +22,7 @@ def make_world(monkeypatch):
 
 
 def publish_at_random(world, rate, seconds):
-    time = 0
-    while (time := time + world.rng.expovariate(rate)) < seconds:
-        world.after(time, partial(world.publish, 1, world.rng.randrange(len(world.nodes))))
+    world.publish_at_random(rate, seconds)
     world.run(seconds + 0.1)
 
 
@@ -40,7 +42,7 @@ class Machine(RuleBasedStateMachine):
         self.process = Process(
             self.world, lambda body: (self.seconds_each, True), workers, max_in_flight=ceiling
         )
-        self.has_leaked = False
+        self.has_leaked = self.has_changed_route = False
 
     @rule(node=st.integers(0, 11), count=st.sampled_from([1, 2, 17, 90]))
     def publish(self, node, count):
@@ -49,6 +51,11 @@ class Machine(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0, 0.001, 0.05, 1.5]))
     def change_pace(self, seconds):
         self.seconds_each = seconds
+
+    @rule(node=st.integers(0, 11), seed=st.integers(0, 99))
+    def change_route(self, node, seed):
+        self.world.nodes[node % len(self.world.nodes)].link.path = draw_path(Random(seed))
+        self.has_changed_route = True
 
     @rule(node=st.integers(0, 11), count=st.sampled_from([1, 30]))
     def replay_after_a_crash(self, node, count):
@@ -62,13 +69,16 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def in_flight_stays_under_the_ceiling(self):
         in_flight = sum(len(node.in_flight) for node in self.world.nodes)
-        assert self.has_leaked or in_flight <= self.ceiling
+        # A lower RDY can be late on a path that has slowed. What then comes is handed back.
+        assert self.has_leaked or self.has_changed_route or in_flight <= self.ceiling
+        assert len(self.process.consumer._delivery.in_flight.table) <= self.ceiling
 
     def teardown(self):
         if world := getattr(self, "world", None):
             try:
                 self.seconds_each = 0
-                assert world.run(8 + 0.2 * len(world.published), world.is_all_done) or not (
+                limit = (8 + 0.2 * len(world.published)) * (20 if self.has_changed_route else 1)
+                assert world.run(limit, world.is_all_done) or not (
                     world.published.keys() - world.done.keys()
                 )
                 assert not any(node.commands["timeout"] for node in world.nodes)
@@ -89,34 +99,23 @@ def test_a_trickle_is_prompt_and_takes_one_turn_for_each_message(make_world):
 
 
 @pytest.mark.parametrize("rate", [1000, 3000, 30_000])
-def test_a_steady_rate_is_read_every_few_milliseconds(make_world, rate):
+def test_a_steady_rate_is_read_in_batches_well_ahead_of_nsqds_timer(make_world, rate):
     world = make_world()
     process = Process(world)
     publish_at_random(world, rate, 1)
     assert world.is_all_done()
-    assert median(world.latencies()) < 0.0025
-    assert process.ioloop.turns < (350 if rate == 1000 else 550)
+    assert median(world.latencies()) < FLUSH_TIMER / 5
+    assert process.ioloop.turns < min(len(world.done) * 0.6, 1000)
 
 
-def test_several_busy_nodes_are_not_read_much_more_often_than_one(make_world):
-    world = make_world(nodes=3)
+@pytest.mark.parametrize(("nodes", "rate"), [(3, 3000), (20, 10_000)])
+def test_several_busy_nodes_are_read_in_batches_too(make_world, nodes, rate):
+    world = make_world(nodes=nodes)
     process = Process(world)
-    publish_at_random(world, 3000, 2)
-    assert median(world.latencies()) < 0.008
-    assert process.ioloop.turns < 1000
-
-
-@pytest.mark.parametrize("rate", [3000, 10_000])
-def test_many_busy_nodes_are_read_together(make_world, rate):
-    world = make_world(nodes=20)
-    process = Process(world)
-    world.run(0.01)
-    for node in world.nodes:  # Real connections are not opened at one moment.
-        node.clients[0].timer_began_at -= world.rng.uniform(0, 0.025)
     publish_at_random(world, rate, 2)
     assert world.is_all_done()
-    assert median(world.latencies()) < 0.02
-    assert process.ioloop.turns < 1500
+    assert median(world.latencies()) < FLUSH_TIMER
+    assert process.ioloop.turns < len(world.done) / 4
 
 
 def test_the_tail_of_a_burst_is_flushed_within_milliseconds(make_world):
@@ -252,7 +251,7 @@ def test_a_frozen_node_is_waited_out_asleep_in_the_midst_of_a_hand_back(make_wor
     world.publish(5000)
     process = Process(world, lambda body: (100 if body == b"3000" else 0, True))
     world.run(0.5)
-    world.nodes[0].clients[0]._execute = lambda data: None
+    world.nodes[0].clients[0].is_frozen = True
     before = process.ioloop.turns
     world.run(10)
     assert process.ioloop.turns - before < 30
@@ -291,7 +290,7 @@ def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_wor
 def steady_depth(seconds_each):
     prefetch = Prefetch(2500)
     for done in range(40_000):
-        prefetch.update(done * seconds_each, 1, seconds_each, delay=0, lag=0)
+        prefetch.update(done * seconds_each, 1, seconds_each, round_trip=0)
     return prefetch.depth
 
 

@@ -1,7 +1,6 @@
 """One I/O thread and one poller for all of a client's subscriptions, and faults in them."""
 
 import os
-import sys
 import threading
 import time
 
@@ -80,10 +79,10 @@ def test_a_subscription_that_fails_raises_harms_no_other_and_works_again(
 ):
     nsq, plan, errors = direct(make_cluster()), Delivery.plan, [MemoryError()]
 
-    def plan_or_fail(delivery, now, lag):
+    def plan_or_fail(delivery, now):
         if errors and delivery._options.channel == "failing" and delivery._waits:
             raise errors.pop()
-        return plan(delivery, now, lag)
+        return plan(delivery, now)
 
     monkeypatch.setattr(Delivery, "plan", plan_or_fail)
     with nsq.subscribe(topic, "failing") as failing, nsq.subscribe(topic, "c") as sound:
@@ -199,41 +198,6 @@ def test_a_logged_error_keeps_no_descriptor_of_the_loop_open(make_cluster, topic
         print(extra)
     """
     assert int(output_of(python(source, make_cluster().nsqds[0].tcp_address, topic))) == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs timer slack")
-def test_only_the_io_thread_gets_timer_slack_and_only_while_others_hold_the_gil(
-    make_cluster, topic
-):
-    source = """
-        import ctypes, sys, threading, simplensq
-        libc, slacks = ctypes.PyDLL(None), []
-        get_slack = lambda: libc.prctl(30, 0, 0, 0, 0)
-        usual, is_ready = get_slack(), threading.Event()
-
-        def on_ready():  # The I/O thread calls this, so the sleep makes its turn slow.
-            slacks.append(get_slack())
-            if pause:
-                libc.usleep(pause)
-            is_ready.set()
-
-        def wait_for_slack(is_raised):
-            for _ in range(2000):
-                while message := next(loop):
-                    message.finish()
-                nsq.publish(sys.argv[2], b"x")
-                assert is_ready.wait(10)
-                is_ready.clear()
-                if (slacks[-1] > usual) == is_raised:
-                    return get_slack() == usual
-
-        with simplensq.Client(sys.argv[1]) as nsq:
-            loop = nsq.subscribe(sys.argv[2], "c").poll(on_ready)
-            for pause in 0, 50_000, 0:
-                print(wait_for_slack(is_raised=pause > 0))
-    """
-    process = python(source, make_cluster().nsqds[0].tcp_address, topic)
-    assert output_of(process, timeout=60).split() == ["True"] * 3
 
 
 def test_a_connection_is_not_replaced_without_cause(make_cluster, topic):

@@ -9,10 +9,12 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError
-from tests.consumer.model import Killed, Process, World
+from tests.model import seeds
+from tests.model.consumers import Killed, Process
+from tests.model.world import World
 
-SEEDS = range(12)
-few_seeds = pytest.mark.parametrize("world", SEEDS[:5], indirect=True)  # These tests are slow.
+SEEDS = seeds(12)
+few_seeds = pytest.mark.parametrize("world", seeds(5), indirect=True)  # These tests are slow.
 
 
 @pytest.fixture(params=SEEDS)
@@ -26,6 +28,20 @@ def world(request, monkeypatch):
         msg_timeout=5,
         scan_interval=2 if seed % 5 == 4 else 0.1,
     )
+
+
+@pytest.fixture(params=["steady", "changing"])
+def patience(request, world):
+    """With this, a test also runs on links that keep changing and stall at times.
+
+    It returns by what factor the test's time limits grow.
+    """
+    if request.param == "steady":
+        return 1
+    for node in world.nodes:
+        node.msg_timeout = 20
+        node.link.wander(3000, longest_stall=2)
+    return 20
 
 
 def spread(world, count):
@@ -57,7 +73,7 @@ def restart_now_and_then(world, times):
         world.after(when + world.rng.uniform(0.1, 2), partial(setattr, node, "is_up", True))
 
 
-def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
+def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world, patience):
     rng = world.rng
     spread(world, 600)
     rng.choice(world.nodes).replay(rng.choice([0, 1, 50]))
@@ -81,7 +97,7 @@ def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
     while not world.is_all_done():
         workers = rng.choice([1, 4])
         process = Process(world, job, workers, **options)
-        assert world.run(120, until=lambda: process.outcomes)  # noqa: B023
+        assert world.run(120 * patience, until=lambda: process.outcomes)  # noqa: B023
         if process.outcomes[0] is None:
             assert not process.left_at_end
         else:
@@ -90,18 +106,18 @@ def test_no_loop_ends_as_idle_while_a_node_has_a_message_for_it(world):
         world.run(10)
 
 
-def test_none_of_several_consumers_takes_an_outage_for_an_empty_queue(world):
+def test_none_of_several_consumers_takes_an_outage_for_an_empty_queue(world, patience):
     spread(world, 300)
     down = world.rng.choice(world.nodes)
     world.after(0.05, down.stop)
     processes = [Process(world, lambda body: (0.01, True), idle_timeout=0.5) for _ in range(3)]
-    assert world.run(30, until=lambda: all(process.outcomes for process in processes))
+    assert world.run(30 * patience, until=lambda: all(process.outcomes for process in processes))
     assert all(down.address in str(process.outcomes[0]) for process in processes)
     assert not any(node.queue for node in world.nodes if node is not down)
 
 
 @pytest.mark.parametrize("has_faults", [False, True])
-def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults):
+def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, patience, has_faults):
     rng, most = world.rng, world.rng.choice([1, 2, 3, 5])
     spread(world, 700)
     bad = set(rng.sample(sorted(world.published), 70))
@@ -115,7 +131,9 @@ def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults)
         restart_now_and_then(world, 1)
         for _ in range(3):
             world.after(rng.uniform(0, 8), lambda: rng.choice(processes).kill())
-    assert world.run(300, until=lambda: bad <= set(world.dead_letters) and world.is_all_done())
+    assert world.run(
+        300 * patience, until=lambda: bad <= set(world.dead_letters) and world.is_all_done()
+    )
     assert set(world.dead_letters) == bad
     stored = {body: each for node in world.nodes for body, each in node.stored.items()}
     for body in bad:
@@ -124,20 +142,17 @@ def test_a_dead_letter_has_had_its_tries_and_at_most_one_more(world, has_faults)
 
 
 @few_seeds
-def test_few_messages_are_handed_back_untried(world):
+def test_few_messages_are_handed_back_untried(world, patience):
     usual = world.rng.choice([0.0001, 0.002, 0.01])
     for _ in range(8):
-        Process(world, lambda body: (uneven(world, usual), True))
-    if world.one_way > 0.001:  # Far from nsqd prefetch starts quickly, so one hand-back is large.
-        spread(world, 8000)
-        assert world.run(120, world.is_all_done)
-        world.calls.clear()
-    spread(world, 5000)
-    assert world.run(120, world.is_all_done)
-    assert sum(attempts > 1 for _, _, attempts in world.calls) < 0.05 * 5000
+        Process(world, lambda body: (uneven(world, usual), True), max_in_flight=50)
+    spread(world, 12_000)
+    assert world.run(300 * patience, world.is_all_done)
+    # Each process may hand back two windows before it has made up for any.
+    assert sum(attempts > 1 for _, _, attempts in world.calls) < 0.04 * 12_000 + 8 * 2 * 50
 
 
-def test_only_a_message_that_kills_its_process_is_given_up(world):
+def test_only_a_message_that_kills_its_process_is_given_up(world, patience):
     rng, most = world.rng, world.rng.choice([1, 2, 4])
     spread(world, 3000)
     killers = set(rng.sample(sorted(world.published), rng.choice([1, 2])))
@@ -152,7 +167,7 @@ def test_only_a_message_that_kills_its_process_is_given_up(world):
     for second in range(60):  # New messages keep the prefetch deep when the others come back.
         world.after(second, partial(spread, world, 100))
     world.run(60)
-    assert world.run(200, world.is_all_done)
+    assert world.run(200 * patience, world.is_all_done)
     assert set(world.dead_letters) == killers
     assert all(world.tries[body] <= 2 * most + 2 for body in killers)
 
@@ -260,10 +275,10 @@ def test_a_rate_is_kept_and_nearly_reached_with_nothing_spare(world, rate):
     assert process.consumer.read_stats().returned <= 2 * len(world.nodes)
 
 
-def test_a_loop_that_once_waits_long_for_the_gil_keeps_its_prefetch(monkeypatch):
+def test_a_loop_that_once_waits_long_soon_has_its_prefetch_again(monkeypatch):
     world = World(monkeypatch, 0, nodes=1, round_trip=0.1, msg_timeout=60, scan_interval=0.1)
     process = Process(world, workers=0)
-    process.ioloop.lag.mean, process.consumer.buffer.quorum = 0.05, 1
+    process.consumer.buffer.quorum = 1
     waits = iter([0, 0, 0, 3])
 
     def resume():

@@ -80,7 +80,8 @@ def subscribed(data):
     """Messages and error frames on a subscribed connection, whose user acknowledges each one."""
     target, (ours, theirs) = Target(addresses.tcp("127.0.0.1"), "t"), socket.socketpair()
     transport = net.Connection(target.address, ours, MAX_MESSAGE_SIZE)
-    connection, in_flight, held = Connection(target, "c", transport, {}, 0), *_in_flight()
+    transport.round_trip = 0.001
+    connection, in_flight, held = Connection(target, "c", transport, {}, 0, 5), *_in_flight()
     in_flight._allocator.add(connection.window)
     with theirs, closing(connection), suppress(NSQError):
         for now, piece in enumerate(_reads(data)):
@@ -96,7 +97,7 @@ def subscribed(data):
             in_flight.collect(now)
             in_flight.sweep(now, [], 60)
             assert connection.window.in_flight == len(in_flight.table)
-        connection.begin_close(0, 1, in_flight.release_all(0).get(connection, []))
+        connection.begin_close(0, in_flight.release_all(0).get(connection, []))
         for line in b"".join(connection._commands).splitlines():
             verb, *arguments = line.split(b" ")
             assert len(arguments) == {b"NOP": 0, b"CLS": 0, b"FIN": 1, b"TOUCH": 1, b"REQ": 2}[verb]
