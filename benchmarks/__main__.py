@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--python", default=sys.executable, help="the interpreter for every contender")
+    add("--beside", type=Path, metavar="CHECKOUT", help="also run the simplensq in this folder")
     add("--json", type=Path, help="default: build/benchmarks/results.json, or partial.json")
     arguments = parser.parse_args()
 
@@ -45,17 +46,20 @@ def main() -> None:
     arguments = parse_arguments()
     if arguments.list:
         for case in CASES.values():
-            print(f"{case.name:14}{case.title}\n{'':18}{' '.join(case.entries)}")
+            print(f"{case.name:18}{case.title}\n{'':22}{' '.join(case.entries)}")
         return
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, to end the children.
     only, partial = arguments.only, bool(arguments.cases or arguments.only)
-    environments = Environments(arguments.python)
+    environments = Environments(arguments.python, arguments.beside)
     results = Results(describe_setting(environments.version, arguments.rounds))
     print(tables.setting_list(results))
     for name in arguments.cases or CASES:
         case, started = CASES[name], time.monotonic()
         entries = [entry for entry in case.entries if not only or {entry, library_of(entry)} & only]
+        if arguments.beside:
+            ours = [entry for entry in entries if library_of(entry) == "simplensq"]
+            entries += (entry.replace("simplensq", rounds.BESIDE) for entry in ours)
         if entries:
             results.cases[name] = rounds.measure(case, entries, arguments.rounds, environments)
             results.save(arguments.json or (PARTIAL_RUN if partial else FULL_RUN))

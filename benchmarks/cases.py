@@ -1,12 +1,14 @@
 """What is measured. An entry is a library, or ``library:variant`` for another way to use it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 
 from benchmarks.commands import MOVE, PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE
+from benchmarks.contenders.job import MAX_IN_FLIGHT
 from benchmarks.environments import PEERS
+from benchmarks.routes import LINKS, ROUTES, Route, longest_round_trip, steady
 
 KIB, MIB = 1024, 1024 * 1024
 MOST_MESSAGES, MOST_BYTES = 1_000_000, 512 * MIB
@@ -44,8 +46,8 @@ class Case:
     topics: int = 1
     processes: int = 1
     busy_threads: int = 0
-    round_trip: float | None = None
-    """What a relay adds, or `None` for no relay."""
+    routes: Sequence[Route] = ()
+    """What the relay in front of each node does, if there are relays."""
 
     def count_for(self, rate: float) -> int:
         """Return a round number of messages that take about `seconds` at this rate."""
@@ -206,11 +208,53 @@ _WIDE_CASES = [
     _wide("body-1ms", "Drain with a 1 ms loop body", pause=0.001, count=500, seconds=None),
     _wide("body-100ms", "Drain with a 100 ms loop body", pause=0.1, count=5, seconds=None),
     _live("bursts", "Latency in 10 bursts of 100 a second", _LIVE, 1000, burst=100),
-    _wide("far-drain", "Drain over a 20 ms round trip", round_trip=0.02, seconds=1),
-    _live("far-100", "Latency at 100 messages/s, 20 ms round trip", _LIVE, 100, round_trip=0.02),
 ]
 
-CASES = {case.name: case for case in _GOAL_CASES + _WIDE_CASES}
+PATH_PEERS = ("nsq-py", "pynsq")
+"""Every peer has a fixed RDY. On loopback, these have the best rate and the best latency."""
+PATH_RATES = (100, 2000)
+LINK_ENTRIES = ("simplensq:one_list", "simplensq:pipeline", "simplensq:flush_spool")
+
+
+def _path_cases() -> Iterator[Case]:
+    for name, (title, routes) in ROUTES.items():
+        round_trip = longest_round_trip(routes)
+        on_path = partial(
+            Case,
+            seconds=None,
+            nodes=len(routes),
+            routes=routes,
+            most_rounds=1 if round_trip > 0.1 else 3,  # There, the path alone decides the figure.
+        )
+        drain = partial(on_path, trial="drain_once_settled", entries=("simplensq", "nsq-py"))
+        # Whole windows, so that the count ends at the same point in a round trip as it began.
+        windows = MAX_IN_FLIGHT * min(max(round(1.5 / round_trip), 4), 80)
+        yield drain(f"path-{name}", f"Drain a backlog, {title}", count=windows)
+        yield drain(f"path-{name}-jobs", f"Drain 1 ms jobs, {title}", count=1500, pause=0.001)
+        for rate in PATH_RATES:
+            yield on_path(
+                f"path-{name}-{rate}",
+                f"A steady {rate:,} messages/s, {title}",
+                "latency",
+                ("simplensq", *PATH_PEERS),
+                count=rate * (2 if round_trip < 0.1 else 8),
+                rate=rate,
+                time_limit=60,
+            )
+    for name, (title, rate) in LINKS.items():
+        yield Case(
+            f"link-{name}",
+            f"Publish over {title}",
+            "publish",
+            LINK_ENTRIES,
+            count=int(4 * rate / 200),
+            seconds=None,
+            most_rounds=1,
+            routes=[steady(0.02, rate=rate)],
+        )
+
+
+CASES = {case.name: case for case in (*_GOAL_CASES, *_WIDE_CASES, *_path_cases())}
 
 
 def library_of(entry: str) -> str:

@@ -33,7 +33,9 @@ VARIABLES |= {"PYTHONPATH": str(ROOT), "PYTHONPYCACHEPREFIX": str(BUILD / "bytec
 
 
 class Environments:
-    def __init__(self, python: str) -> None:
+    def __init__(self, python: str, beside: Path | None = None) -> None:
+        self.beside = beside and _link_to(beside)
+        """A folder with these benchmarks and another checkout's simplensq, to compare with."""
         self._python = python
         self.version = subprocess.check_output([python, "-V"], text=True).split()[1]
 
@@ -69,6 +71,15 @@ class Environments:
         ):
             if subprocess.run(command).returncode:
                 raise Unable("could not be installed")
+
+
+def _link_to(checkout: Path) -> Path:
+    folder = BUILD / "beside"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    (folder / "simplensq").symlink_to(checkout.resolve() / "simplensq")
+    return folder
 
 
 def _own_requirements() -> list[str]:

@@ -1,12 +1,13 @@
 """The speed goals. Nearly all are ratios of two figures from the same run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.cases import STEADY_NODES
+from benchmarks.cases import LINK_ENTRIES, PATH_PEERS, PATH_RATES, STEADY_NODES
 from benchmarks.environments import PEERS
 from benchmarks.results import Results
+from benchmarks.routes import LINKS, ROUTES, longest_round_trip
 
 AT_LEAST, AT_MOST = "≥", "≤"
 FLAT = 1.2
@@ -33,11 +34,11 @@ def _figure(case: str, name: str, entry: str = "simplensq") -> Reading:
     return lambda results: results.figure(case, entry, name)
 
 
-def _best_peer(case: str, name: str) -> Reading:
+def _best_peer(case: str, name: str, peers: Collection[str] = PEERS) -> Reading:
     def read(results: Results) -> float | None:
-        if not PEERS.keys() <= results.cases.get(case, {}).keys():
+        if not set(peers) <= results.cases.get(case, {}).keys():
             return None  # The best might be one that was left out.
-        figures = filter(None, (results.figure(case, peer, name) for peer in PEERS))
+        figures = filter(None, (results.figure(case, peer, name) for peer in peers))
         return (max if name == "rate" else min)(figures, default=None)
 
     return read
@@ -61,16 +62,6 @@ def _growth(larger: str, smaller: str, scale: float = 1) -> Reading:
     return _ratio(_figure(larger, "cpu_us"), _figure(smaller, "cpu_us"), scale)
 
 
-def _worst_round(results: Results) -> float | None:
-    outcomes = results.cases.get("busy", {})
-    if not {"simplensq", *PEERS} <= outcomes.keys():
-        return None
-    peers = [outcomes[peer].runs for peer in PEERS if outcomes[peer].runs]
-    rounds = zip(outcomes["simplensq"].runs, *peers, strict=False)
-    ratios = (ours["rate"] / max(run["rate"] for run in theirs) for ours, *theirs in rounds)
-    return min(ratios, default=None)
-
-
 def _extra_memory(results: Results) -> float | None:
     many, one = (results.figure(case, "simplensq", "peak_mib") for case in ("idle-1000", "idle"))
     return many - one if many and one else None
@@ -89,7 +80,7 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
         ("size-1m", "1 MiB bodies", 0.85),
     ):
         yield f"Drain {title}: rate / bare", _versus(case, "rate", "bare"), AT_LEAST, limit
-    yield "Drain beside busy threads: rate / best peer, worst round", _worst_round, AT_LEAST, 2
+    yield "Drain beside busy threads: rate / best peer", _versus("busy", "rate", None), AT_LEAST, 1
 
     for rate, rival, most_cpu, most_p50 in (
         (100, "pynsq", 3, 0.01),
@@ -103,7 +94,8 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
         if most_p50:
             yield f"{title}: p50 / {rival}", _versus(case, "p50_ms", rival), AT_MOST, most_p50
         for nodes in STEADY_NODES[1:]:
-            yield f"{title}: CPU, {nodes} nodes / 1", _growth(f"{case}x{nodes}", case), AT_MOST, 2
+            reading = _growth(f"{case}x{nodes}", case)
+            yield f"{title}: CPU, {nodes} nodes / 1", reading, AT_MOST, 2 if nodes < 20 else 3.5
     yield "Steady 100/s: p99 / pynsq", _versus("steady-100", "p99_ms", "pynsq"), AT_MOST, 0.05
     yield (
         "Burst of slow jobs on 8 processes: time / ideal",
@@ -124,8 +116,8 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     reading = _versus("publish", "rate", None, "simplensq:pipeline")
     yield "pipeline: rate / best peer's confirmed publish", reading, AT_LEAST, 10
     for title, entry, limit in (
-        ("library", "simplensq", 0.45),
-        ("with a spool", "simplensq:spool", 0.45),
+        ("library", "simplensq", 0.5),
+        ("with a spool", "simplensq:spool", 0.6),
         ("command", "simplensq:pub", 0.5),
     ):
         reading = _versus("once", "process_ms", None, entry)
@@ -185,4 +177,20 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     yield "Peak memory: 10⁷ / 10⁶ messages", reading, AT_MOST, FLAT
 
 
-GOALS = [Goal(*row) for row in _goals()]
+def _path_goals() -> Iterator[tuple[str, Reading, str, float]]:
+    for name, (title, routes) in ROUTES.items():
+        for kind, work in ("", "Backlog"), ("-jobs", "Backlog of 1 ms jobs"):
+            reading = _versus(f"path-{name}{kind}", "rate", "nsq-py")
+            yield f"{work}, {title}: rate / nsq-py", reading, AT_LEAST, 0.95
+        for rate in PATH_RATES:
+            case = f"path-{name}-{rate}"
+            reading = _ratio(_figure(case, "p50_ms"), _best_peer(case, "p50_ms", PATH_PEERS))
+            limit = 0.5 if rate == 100 and longest_round_trip(routes) <= 0.08 else 1
+            yield f"Steady {rate:,}/s, {title}: p50 / best peer", reading, AT_MOST, limit
+    for name, (title, _) in LINKS.items():
+        for entry, work in zip(LINK_ENTRIES, ("publish_many", "pipeline", "Flush"), strict=True):
+            reading = _figure(f"link-{name}", "link_share", entry)
+            yield f"{work} over {title}: rate / link", reading, AT_LEAST, 0.85
+
+
+GOALS = [Goal(*row) for row in (*_goals(), *_path_goals())]

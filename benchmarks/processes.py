@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 from benchmarks import usage
@@ -26,13 +27,19 @@ class Child:
         time_limit: float,
         stdin: IO[bytes] | int = subprocess.PIPE,
         stdout: IO[bytes] | int = subprocess.PIPE,
+        root: Path = ROOT,
     ) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self._time_limit = time_limit
         self._started = time.perf_counter()
         try:
             self._process = subprocess.Popen(
-                command, stdin=stdin, stdout=stdout, stderr=self._errors, cwd=ROOT, env=VARIABLES
+                command,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=self._errors,
+                cwd=root,
+                env=VARIABLES | {"PYTHONPATH": str(root)},
             )
         except FileNotFoundError:
             raise Unable("not on PATH") from None
@@ -60,9 +67,6 @@ class Child:
             return usage.peak_mib(self.pid)
         except (KeyError, OSError):  # It has ended.
             raise self._crash() from None
-
-    def close_input(self) -> None:
-        self._process.stdin.close()
 
     def wait_until(self, condition: Callable[[], object], goal: str) -> None:
         while not condition():

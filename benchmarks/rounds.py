@@ -6,10 +6,13 @@ from statistics import median
 
 from benchmarks import servers
 from benchmarks.cases import Case, library_of
-from benchmarks.environments import Environments
+from benchmarks.environments import ROOT, Environments
 from benchmarks.errors import Unable
 from benchmarks.results import Outcome
 from benchmarks.trials import Figures, Trial
+
+BESIDE = "beside"
+"""It stands for "simplensq" in the entries that run another checkout."""
 
 
 def measure(
@@ -26,9 +29,10 @@ def measure(
                 if entry in failures:
                     continue
                 try:
-                    trial = partial(
-                        Trial, case, entry, environments.python(library_of(entry)), nodes
-                    )
+                    root = environments.beside if entry.startswith(BESIDE) else ROOT
+                    name = entry.replace(BESIDE, "simplensq")
+                    python = environments.python(library_of(name))
+                    trial = partial(Trial, case, name, python, root, nodes)
                     figures = trial(counts.get(entry) or _first_count(case, trial)).run()
                 except Unable as reason:
                     failures[entry] = str(reason)

@@ -16,7 +16,7 @@ COLUMNS = {
     "threads": "Threads",
     "cpu_us": "CPU µs/msg",
     "nsqd_us": "nsqd µs/msg",
-    "rdy": "RDY/msg",
+    "link_share": "Share of the link",
     "peak_mib": "Peak MiB",
     "count": "Messages",
 }

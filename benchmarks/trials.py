@@ -9,15 +9,17 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
-from statistics import median, quantiles
+from pathlib import Path
+from statistics import mean, median, quantiles
 from typing import Any
 
 from benchmarks import commands
 from benchmarks.bodies import make_bodies
-from benchmarks.cases import Case, library_of
-from benchmarks.contenders.job import Job
+from benchmarks.cases import MOST_MESSAGES, Case, library_of
+from benchmarks.contenders.job import MAX_IN_FLIGHT, Job
 from benchmarks.errors import Unable
 from benchmarks.processes import POLL_INTERVAL, Child
+from benchmarks.routes import settling_time
 from benchmarks.servers import Servers
 from benchmarks.usage import count_threads, cpu_seconds
 
@@ -33,6 +35,7 @@ class Trial:
     case: Case
     entry: str
     python: str
+    root: Path
     servers: Servers
     count: int
 
@@ -49,10 +52,25 @@ class Trial:
             return self._print_lines()
         if self.entry in commands.MOVE:
             return self._move()
-        with self._route() as (addresses, relayed), self._contender(addresses) as child:
+        with self._contender(self.servers.addresses) as child:
             figures = self._measure(child)
             self._await_finished(child, total)
-        return figures | relayed
+        return figures
+
+    def drain_once_settled(self) -> Figures:
+        """Time part of a backlog, from when the consumer must have adapted to the path."""
+        case = self.case
+        least = min(path.round_trip for route in case.routes for path in route)
+        most_rate = 1 / case.pause if case.pause else MAX_IN_FLIGHT / (least + 0.001)
+        needed = most_rate * settling_time(case.routes) + self.count + 2 * MAX_IN_FLIGHT
+        total = min(int(needed), MOST_MESSAGES) * case.nodes
+        self.servers.create_channel()
+        self.servers.load(total)
+        self._await_backlog(total)
+        with self._relays() as addresses, self._contender(addresses) as child:
+            report = child.read_report()
+            child.wait_until(lambda: self.servers.finished() >= self.count, "finish its messages")
+        return {"rate": self.count / report["seconds"], "cpu_us": 1e6 * report["cpu"] / self.count}
 
     def drain_for_a_while(self) -> Figures:
         self.servers.create_channel()
@@ -90,7 +108,7 @@ class Trial:
 
     def latency(self) -> Figures:
         self.servers.create_channel()
-        with self._route() as (addresses, relayed), self._contender(addresses) as child:
+        with self._relays() as addresses, self._contender(addresses) as child:
             self._await_ready(child, self.case.nodes)
             nsqd_before, total = self.servers.cpu_seconds(), self.count + self._job([]).warm_up
             self.servers.pace(total)
@@ -100,7 +118,7 @@ class Trial:
         del figures["rate"]  # It is the publisher's.
         del figures["nsqd_us"]  # Most of it is for the publisher.
         cuts = quantiles(report["latencies"], n=100, method="inclusive")
-        return figures | relayed | {"p50_ms": cuts[49] / 1e6, "p99_ms": cuts[98] / 1e6}
+        return figures | {"p50_ms": cuts[49] / 1e6, "p99_ms": cuts[98] / 1e6}
 
     def stream(self) -> Figures:
         """Keep a bounded backlog in front of the consumer, and watch its memory."""
@@ -130,9 +148,11 @@ class Trial:
             return {"core_percent": 100 * share, "peak_mib": child.peak_mib(), "threads": threads}
 
     def publish(self) -> Figures:
-        with self._contender(self.servers.addresses) as child:
+        with self._relays() as addresses, self._contender(addresses) as child:
             figures = self._measure(child)
         _expect("published", self.servers.published(), self.count)
+        for route in self.case.routes:
+            figures["link_share"] = figures["rate"] * mean(self.case.sizes) / route.later.rate
         return figures
 
     def request(self) -> Figures:
@@ -151,7 +171,7 @@ class Trial:
                 commands.PUBLISH_ONCE, spool=f"{folder}/spool.db", lookupd=self.servers.lookupd
             )
             for _ in range(self.count):
-                with Child(command, self.case.time_limit) as child:
+                with self._child(command) as child:
                     reports.append(child.wait_for_exit())
         _expect("published", self.servers.published(), self.count)
         return {
@@ -166,7 +186,7 @@ class Trial:
             lines.writelines(body + b"\n" for body in bodies)
             lines.seek(0)
             nsqd_before = self.servers.cpu_seconds()
-            with Child(command, self.case.time_limit, stdin=lines) as child:
+            with self._child(command, stdin=lines) as child:
                 figures = self._figures(child.wait_for_exit(), nsqd_before)
         _expect("published", self.servers.published(), self.count)
         return figures
@@ -175,7 +195,7 @@ class Trial:
         command = self._command(commands.PRINT_LINES)
         with tempfile.TemporaryFile() as lines:
             nsqd_before = self.servers.cpu_seconds()
-            with Child(command, self.case.time_limit, stdout=lines) as child:
+            with self._child(command, stdout=lines) as child:
                 figures = self._figures(child.wait_for_exit(), nsqd_before)
             lines.seek(0)
             _expect("printed", sum(1 for _ in lines), self.count)
@@ -186,18 +206,22 @@ class Trial:
     def _move(self) -> Figures:
         command = self._command(commands.MOVE, http=self.servers.http_addresses[0])
         nsqd_before = self.servers.cpu_seconds()
-        with Child(command, self.case.time_limit, stdout=subprocess.DEVNULL) as child:
+        with self._child(command, stdout=subprocess.DEVNULL) as child:
             figures = self._figures(child.wait_for_exit(), nsqd_before)
         _expect("published", self.servers.published(f"{self.servers.topic}.moved"), self.count)
         _expect("finished", self.servers.finished(), self.count)
         return figures
 
+    def _child(self, command: list[str], **streams: Any) -> Child:
+        return Child(command, self.case.time_limit, root=self.root, **streams)
+
     def _contender(self, addresses: list[str], work: str = "") -> Child:
         job = json.dumps(dataclasses.asdict(self._job(addresses, work)))
-        return Child([self.python, "-m", "benchmarks.contenders", job], self.case.time_limit)
+        return self._child([self.python, "-m", "benchmarks.contenders", job])
 
     def _job(self, addresses: list[str], work: str = "") -> Job:
         case = self.case
+        settling = settling_time(case.routes) if case.routes else 0
         return Job(
             library=library_of(self.entry),
             work=work or self.entry.partition(":")[2] or case.work,
@@ -209,7 +233,9 @@ class Trial:
             ca_file=self.servers.ca_file,
             pause=case.pause,
             live=bool(case.rate),
-            overlapping=bool(case.round_trip) or case.burst > 1 or case.rate > 3000,
+            overlapping=case.burst > 1 or case.rate > 3000,
+            settling_time=settling,
+            warm_up=int(case.rate * max(settling, 0.25)),
             time_limit=2 * case.time_limit,
             topics=case.topics,
             busy_threads=case.busy_threads,
@@ -222,18 +248,15 @@ class Trial:
         )
 
     @contextmanager
-    def _route(self) -> Iterator[tuple[list[str], Figures]]:
-        """Yield the addresses to connect to, and figures that a relay fills in after the block."""
-        relayed: Figures = {}
-        if self.case.round_trip is None:
-            yield self.servers.addresses, relayed
-            return
-        arguments = [self.servers.addresses[0], str(self.case.round_trip)]
-        command = [sys.executable, "-m", "benchmarks.relay", *arguments]
-        with Child(command, 2 * self.case.time_limit) as relay:
-            yield [relay.read_line()], relayed
-            relay.close_input()
-            relayed["rdy"] = int(relay.read_line()) / self.servers.published()
+    def _relays(self) -> Iterator[list[str]]:
+        """Yield the addresses to connect to."""
+        with ExitStack() as stack:
+            addresses = []
+            for address, route in zip(self.servers.addresses, self.case.routes, strict=False):
+                command = [sys.executable, "-m", "benchmarks.relay", address, json.dumps(route)]
+                relay = stack.enter_context(Child(command, 2 * self.case.time_limit))
+                addresses.append(relay.read_line())
+            yield addresses or self.servers.addresses
 
     def _measure(self, child: Child) -> Figures:
         nsqd_before = self.servers.cpu_seconds()

@@ -28,14 +28,13 @@ class Job:
     """Whether time-stamped messages arrive during the run, instead of waiting in a backlog."""
     overlapping: bool
     """Whether they arrive less than a round trip apart."""
+    settling_time: float
+    """Seconds after the start in which messages are not timed."""
+    warm_up: int
+    """How many live messages come before the `count` that are timed."""
     time_limit: int
     topics: int
     busy_threads: int
-
-    @property
-    def warm_up(self) -> int:
-        """How many live messages come before the `count` that are timed."""
-        return self.count // 8 if self.live else 0
 
     @property
     def topic_names(self) -> list[str]:

@@ -59,6 +59,16 @@ class Meter:
                 latencies.append(time.monotonic_ns() - int(body[:STAMP_SIZE]))
                 count(body)
 
+        def count_once_settled(body: bytes) -> None:
+            nonlocal settled_at
+            if pause:
+                time.sleep(pause)
+            if not settled_at:
+                count(body)
+            elif time.perf_counter() > settled_at:
+                settled_at = 0
+                self.start()
+
         def spin() -> None:
             while time.perf_counter() < self._wall + BUSY_SECONDS:
                 sum(number * number for number in range(1000))
@@ -68,8 +78,11 @@ class Meter:
             self.stop(self._job.count - left)
 
         self.start()
+        settled_at = self._wall + self._job.settling_time
         for number in range(self._job.busy_threads):
             threading.Thread(target=spin if number else spin_and_stop, daemon=True).start()
         if self._job.live:
             return time_and_count
+        if self._job.settling_time:
+            return count_once_settled
         return sleep_and_count if pause else count

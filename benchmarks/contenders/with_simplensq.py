@@ -138,6 +138,14 @@ def publish_lists(job: Job, meter: Meter) -> None:
         meter.stop()
 
 
+def one_list(job: Job, meter: Meter) -> None:
+    bodies = list(job.bodies())
+    meter.start()
+    with _client(job) as nsq:
+        nsq.publish_many(job.topic, bodies)
+        meter.stop()
+
+
 def generator(job: Job, meter: Meter) -> None:
     bodies = job.bodies()
     meter.start()
