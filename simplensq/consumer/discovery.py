@@ -160,8 +160,9 @@ class Discovery:
             self._began_at = now
             self._poller.add(self, now)
         while self._results:
-            target, outcome = self._results.popleft()
+            target, outcome = self._results[0]  # If recording raises, ``close`` must find it.
             self._record(target, outcome, now)
+            self._results.popleft()
             yield target, None if isinstance(outcome, NSQError) else outcome
         self._add_given()
         for target in self._listed(self._began_at).keys() - self.nodes.keys():

@@ -64,8 +64,7 @@ class Prefetch:
             self._unfinished, fade = 0.0, 1.0
             self._debt = max(self._debt - done, 0)
             self._is_cautious &= self._debt > 0
-            # Slow growth costs little where a round trip is short.
-            earning = min(max(round_trip / 0.004, 0.1), growth(round_trip))
+            earning = growth(round_trip, least=0.1)
             self._earned += done * (1 / _HAND_BACK_PRICE if self._is_cautious else earning)
             job = self._seconds / self._count
             self._slow_job = job if horizon / 3 < job < _NEGLIGIBLE * round_trip else 0.0

@@ -25,9 +25,8 @@ There are three signs that messages are waiting:
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-BATCH_TIME = 0.0032  # Seconds of arrivals that make one read.
+BATCH_TIME = 0.0036  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
 
 _HEADROOM = 4  # The slots cover this many round trips, so an estimate may be that much too low.
@@ -42,9 +41,12 @@ _EVEN_ROUNDS = 8  # So many are worth it in any case.
 _LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
 
 
-def growth(round_trip: float) -> float:
-    """Return by what factor fetching may grow in one round. Far from nsqd, each step is costly."""
-    return min(max(round_trip / 0.004, 4), 16)
+def growth(round_trip: float, least: float = 4) -> float:
+    """Return by what factor fetching may grow in one round.
+
+    Small steps cost little next to nsqd. From a round trip of 4 ms on, they are at their largest.
+    """
+    return min(max((round_trip / 0.001) ** 2, least), 16)
 
 
 class RoundTrip:
@@ -88,14 +90,15 @@ class Cap:
             self.slots, self.until = slots, now + self._seconds
 
 
-class _Round(NamedTuple):
+class _Round:
     """One grant that is being timed. Slots are numbered from the start of the connection."""
 
-    began_at: float
-    first: int
-    last: int
-    slots: int
-    """The free slots just after the grant, including earlier ones."""
+    __slots__ = ("began_at", "first", "last", "slots")
+
+    def __init__(self, began_at: float, first: int, last: int, slots: int) -> None:
+        self.began_at, self.first, self.last = began_at, first, last
+        self.slots = slots
+        """The free slots just after the grant, including earlier ones."""
 
 
 class WindowSize:
@@ -114,6 +117,7 @@ class WindowSize:
         self.needs_second_slot = False
         """One slot at a time is slow to fill, and only two can show whether the path is slow."""
         self._longest_wait = longest_wait
+        self._longest_round = min(_LONGEST_ROUND + _HEADROOM * round_trip, longest_wait)
         self._cap = Cap()
         self._received = self._granted = 0
         self._round: _Round | None = None
@@ -187,7 +191,7 @@ class WindowSize:
         # With several busy connections, the subscription as a whole still reads every BATCH_TIME.
         batch_time = min(BATCH_TIME * total_rate / self.rate, FLUSH_TIMER)
         headroom = _HEADROOM * self.round_trip.seconds
-        size = self.rate * min(batch_time + headroom, self._longest_round())
+        size = self.rate * min(batch_time + headroom, self._longest_round)
         is_drifting = now < self._drifts_until
         self.needs_second_slot = is_drifting and self._slow_rounds >= _SLOW_ROUNDS
         if is_drifting or now < self._fills_until:
@@ -199,24 +203,22 @@ class WindowSize:
         else:
             self.patience = BATCH_TIME + 1.5 * self.round_trip.seconds
 
-    def _longest_round(self) -> float:
-        return min(_LONGEST_ROUND + _HEADROOM * self.round_trip.least, self._longest_wait)
-
     def _time_first_slot(self, now: float, timed: _Round) -> None:
         """The slot took a round trip to fill if a message was waiting for it, and else longer."""
         seconds, round_trip = now - timed.began_at, self.round_trip
-        round_trip.at_most(seconds)
+        if seconds < round_trip.seconds:
+            round_trip.at_most(seconds)
         # The ages of deferred messages drift too, so one that came alone proves nothing.
         is_alone = self._received == timed.last - timed.slots + 1
         if now < self._drifts_until:
             round_trip.at_least(0 if is_alone else seconds)
-        elif seconds > 2 * round_trip.seconds:
+        elif seconds > 2 * round_trip.seconds > 2 * round_trip.least:
             round_trip.fade()
 
     def _end_round(self, now: float, timed: _Round) -> None:
         seconds, round_trip = now - timed.began_at, self.round_trip.seconds
         # On a link that is full, bytes come all the time. So a long silence is a long round trip.
-        longest = min(max(self._longest_round(), _HEADROOM * self._silence), self._longest_wait)
+        longest = min(max(self._longest_round, _HEADROOM * self._silence), self._longest_wait)
         factor = min(growth(round_trip), longest / (seconds + 1e-9))
         self._backlog_size = timed.slots * factor
         is_quick = seconds < 1.5 * round_trip + _TURNAROUND

@@ -187,7 +187,7 @@ class Pipeline:
                 self._batcher.drain()
             if request and request.flush:
                 failure = self._batcher.take_error()
-        except Exception as error:  # Out of memory or of threads. The caller must not hang.
+        except BaseException as error:  # Out of memory, or an exit in a log handler.
             failure = PublishError(f"the pipeline lost track of messages: {error!r}")
             failure.confirmed, failure.__cause__ = self.confirmed, error
         if failure:

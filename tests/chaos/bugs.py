@@ -6,6 +6,7 @@ import threading
 import time
 
 from simplensq import Client, Subscription
+from simplensq.consumer.window_size import WindowSize
 
 
 def finish_unhandled():
@@ -36,6 +37,10 @@ def overrun_deadline():
     Client.close = slow_close
 
 
+def keep_one_slot():
+    WindowSize.choose_target = lambda *arguments: None
+
+
 def _leak(make):
     finish, calls, leaked = Client.finish, itertools.count(), []
 
@@ -55,6 +60,7 @@ BUGS = {
     "finish-unhandled": finish_unhandled,
     "confirm-unsent": confirm_unsent,
     "overrun-deadline": overrun_deadline,
+    "keep-one-slot": keep_one_slot,
     "leak-descriptors": lambda: _leak(lambda: os.open(os.devnull, os.O_RDONLY)),
     "leak-threads": lambda: _leak(_sleeping_thread),
     "leak-memory": lambda: _leak(lambda: b"x" * 2**19),

@@ -1,5 +1,8 @@
 """The servers, the relays in front of them and the workers, set up and watched."""
 
+import math
+import random
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,12 +11,15 @@ from tempfile import TemporaryDirectory
 from simplensq.testing import Cluster
 from tests.chaos.processes import TIMEOUT, Worker, total_counts
 from tests.chaos.worker import CHANNEL, TOPIC
+from tests.support.paths import Path as NetworkPath
 from tests.support.relay import Relay
 
 SECRET = "chaos"
 FLAGS = ["--mem-queue-size=100"]  # So that there are disk queues to replay after a kill.
 PUBLISHERS = ["snappy", "deflate", None]  # The last has a spool.
 CONSUMERS = ["snappy", "deflate", None]
+COLLAPSE = 8
+"""Seconds for which a backlog may fail to shrink, once no fault is left."""
 
 
 class FaultyRelay(Relay):
@@ -48,9 +54,11 @@ class Deployment:
             Cluster(nsqds=3, lookupds=2, backend=backend, tls=True, auth=SECRET, nsqd_flags=FLAGS)
         )
         self.relays = {
-            node: stack.enter_context(FaultyRelay(node.tcp_address)) for node in cluster.nsqds
+            node: stack.enter_context(FaultyRelay(node.tcp_address, path=NetworkPath(0)))
+            for node in cluster.nsqds
         }
         address_map = {node.tcp_address: relay.address for node, relay in self.relays.items()}
+        stack.enter_context(_changing_routes(list(self.relays.values()), random.Random(seed)))
         for node in cluster.lookupds:
             self.relays[node] = stack.enter_context(FaultyRelay(node.http_address))
         for node in cluster.nsqds:
@@ -130,12 +138,47 @@ class Deployment:
                 raise TimeoutError(f"{side} had not resumed after {TIMEOUT} s")
         return publishing, consuming
 
+    def await_catching_up(self):
+        """Return the seconds until the nodes hold less than a second of messages."""
+        began = shrank_at = time.monotonic()
+        least = math.inf
+        while (backlog := self._count_waiting()) > self.rate:
+            if backlog < 0.9 * least:
+                least, shrank_at = backlog, time.monotonic()
+            if time.monotonic() > shrank_at + COLLAPSE:
+                raise TimeoutError(f"throughput stayed collapsed, with {backlog:,} waiting")
+            time.sleep(0.05)
+        return time.monotonic() - began
+
+    def _count_waiting(self):
+        topics = map(topic_stats, self.cluster.nsqds)
+        return sum(topic.depth + topic.channel(CHANNEL).depth for topic in topics)
+
     def is_drained(self):
         for topic in map(topic_stats, self.cluster.nsqds):
             channel = topic.channel(CHANNEL)
             if topic.depth or channel.depth or channel.in_flight or channel.deferred:
                 return False
         return True
+
+
+@contextmanager
+def _changing_routes(relays, rng):
+    """Give each relay another delay and rate about once a second, until the block ends."""
+
+    def change():
+        while not is_over.wait(rng.uniform(0, 0.6)):
+            round_trip = rng.choice([0, 0.005, 0.02, 0.06])
+            jitter, rate = rng.choice([0, 0.02]), rng.choice([math.inf, 3e6, 5e5])
+            rng.choice(relays).path = NetworkPath(round_trip, jitter, rate)
+
+    is_over, thread = threading.Event(), threading.Thread(target=change)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def topic_stats(node):

@@ -40,6 +40,7 @@ def run(*, seed, messages, backend, calm=False, bugs=None):
                 watched = deployment.long_lived[-1]
                 share = sum(watched.counts()) + 500
                 wait_until(lambda: sum(watched.counts()) >= share, f"{watched.name} did not work")
+                deployment.await_catching_up()
             else:
                 _inject(deployment, outcome, goal, began + time_limit)
             # Give lookups and connection attempts that a fault has left hanging time to end.
@@ -67,7 +68,9 @@ def _inject(deployment, outcome, goal, deadline):
                 active.enter_context(fault(deployment, rng))
                 outcome.faults[fault.__name__] += 1
             time.sleep(rng.uniform(*_FAULT_SECONDS))
-        outcome.recoveries[node_fault.__name__].append(deployment.await_traffic())
+        resumed = deployment.await_traffic()
+        caught_up = max(resumed) + deployment.await_catching_up()
+        outcome.recoveries[node_fault.__name__].append((*resumed, caught_up))
         if node_fault is faults.nsqd_killed:
             outcome.at_risk |= deployment.confirmed_numbers() - settled
         if (

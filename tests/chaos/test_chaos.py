@@ -24,6 +24,7 @@ def test_a_short_run_loses_nothing(backend, record_property):
     "complaints",
     [
         {"finish-unhandled": "never handled", "overrun-deadline": "close overran"},
+        {"keep-one-slot": "stayed collapsed"},
         {
             "confirm-unsent": "never handled",
             "leak-descriptors": "descriptors",

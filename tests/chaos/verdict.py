@@ -87,7 +87,9 @@ class Outcome:
             sides = zip(*self.recoveries.get(name, ()), strict=True)
             recovery = "".join(
                 f"   {side} {median(times):.2f} {max(times):.2f}"
-                for side, times in zip(("publishing", "consuming"), sides, strict=False)
+                for side, times in zip(
+                    ("publishing", "consuming", "caught up"), sides, strict=False
+                )
             )
             yield f"{name.replace('_', ' '):24}{count:5}{recovery}"
         yield f"\n{'call':27}raised   slowest, against a deadline of {DEADLINE} s"

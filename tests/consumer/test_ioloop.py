@@ -1,8 +1,11 @@
 """One I/O thread and one poller for all of a client's subscriptions, and faults in them."""
 
+import logging
 import os
+import sys
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -41,6 +44,17 @@ def test_many_subscriptions_and_a_bus_share_one_thread(make_cluster, topic):
         assert [next(each).body for each in subscriptions] == numbered(30)
         eventually(lambda: len(values) == 30)
         eventually(lambda: count_threads() <= before + 2)  # The other is the bus's dispatcher.
+
+
+def test_a_few_topics_do_not_make_lookupd_list_the_whole_cluster(make_cluster, topic):
+    cluster = make_cluster()
+    direct(cluster).publish(f"{topic}.a", b"x")
+    with Relay(cluster.lookupds[0].http_address, record=True) as relay:
+        nsq = cluster.client(lookupd=relay.address)
+        with nsq.subscribe([f"{topic}.a", f"{topic}.b"], "c") as messages:
+            direct(cluster).publish(f"{topic}.b", b"y")
+            assert {next(messages).body for _ in "xy"} == {b"x", b"y"}
+    assert b"/nodes" not in relay.sent
 
 
 def test_a_lookup_is_one_request_however_many_topics_there_are(make_cluster, topic):
@@ -208,6 +222,34 @@ def test_a_connection_is_not_replaced_without_cause(make_cluster, topic):
         before = [each.remote_address for each in consumers(cluster, topic)]
         messages.run(lambda message: None)
         assert [each.remote_address for each in consumers(cluster, topic)] == before
+
+
+@pytest.mark.parametrize("where", ["on_ready", "before_join", "a log handler"])
+def test_an_exit_in_a_callback_ends_no_thread_that_others_need(make_cluster, topic, caplog, where):
+    class Exiting(logging.Handler):
+        def emit(self, record):
+            if threading.current_thread().name == "simplensq io":
+                sys.exit()
+
+    nsq, exits = direct(make_cluster()), [sys.exit]
+    logger, handler = logging.getLogger("simplensq"), Exiting()
+    with nsq.subscribe(topic, "other") as other:
+        if where == "on_ready":
+            nsq.publish(f"{topic}.polled", b"x")
+            eventually(partial(next, nsq.subscribe(f"{topic}.polled", "c").poll(sys.exit)))
+        elif where == "before_join":
+            nsq.subscribe(topic, "c", before_join=lambda *_: exits and exits.pop()())
+        else:
+            caplog.set_level(logging.INFO, "simplensq")
+            logger.addHandler(handler)
+            try:
+                with pytest.raises(NSQError, match="SystemExit"):
+                    nsq.subscribe(topic, "c")
+            finally:
+                logger.removeHandler(handler)
+        nsq.publish(topic, b"y")
+        assert in_background(next, other).result(10).body == b"y"
+        assert nsq.subscribe(topic, "later").stats.nodes[0].state == "connected"
 
 
 def test_a_poll_callback_that_raises_loses_no_finish(make_cluster, topic, caplog):

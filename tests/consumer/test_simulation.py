@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError
+from simplensq.consumer.in_flight import InFlight
 from tests.model import seeds
 from tests.model.consumers import Killed, Process
 from tests.model.world import World
@@ -237,6 +238,16 @@ def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
     world.run(1.2 * 1100 * seconds_each / 4)
     assert world.is_all_done()
     assert world.tries.total() < 1100 * (1.01 if seconds_each < 1 else 1.2)
+
+
+def test_holding_many_messages_costs_no_work_for_each_in_every_sweep(monkeypatch):
+    world, deadline, looks = World(monkeypatch), InFlight._deadline, []
+    monkeypatch.setattr(InFlight, "_deadline", lambda *args: looks.append(1) or deadline(*args))
+    world.publish(2000)
+    hold_each(world, lambda message: 0)
+    world.run(59)
+    assert world.tries.total() == 2000
+    assert len(looks) < 10 * 2000
 
 
 def test_a_loop_that_collects_and_then_finishes_is_never_held_up(world):
