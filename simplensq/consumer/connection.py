@@ -214,7 +214,8 @@ class Connection:
         """A reply can be behind much data in either direction, so only a standstill counts."""
         if self._awaits_reply_since == math.inf:
             return math.inf
-        if self._transport.has_sent_more():
+        # A NOP that is taken at once was not in the way.
+        if self._transport.has_sent_more() and self._transport.is_sending:
             self._moved_at = now
         return max(self._awaits_reply_since, self._moved_at) + self._timeout
 

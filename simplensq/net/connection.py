@@ -64,6 +64,11 @@ class Connection:
         before, self._taken = self._taken, self._written - sockets.unacknowledged(self.socket)
         return self._taken > before
 
+    @property
+    def is_sending(self) -> bool:
+        """Tell whether the other side had more to take at the last ``has_sent_more``."""
+        return self._taken < self._written
+
     def receive(self, most: int) -> bytes:
         """Read once. The end of the stream raises ``EOFError``."""
         if data := self.socket.recv(most):

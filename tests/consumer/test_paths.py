@@ -205,6 +205,18 @@ def test_a_ping_waits_for_as_long_as_the_finishes_ahead_of_it_are_moving(make_wo
     assert not world.nodes[0].in_flight
 
 
+def test_heartbeats_do_not_keep_a_ping_waiting_for_ever(make_world, monkeypatch):
+    monkeypatch.setattr("tests.model.nsqd.HEARTBEAT", 1)
+    world = make_world()
+    process = Process(world, idle_timeout=1)
+    world.run(0.5)
+    (client,) = world.nodes[0].clients
+    client.is_frozen = True
+    world.run(7)
+    assert process.consumer.read_stats().nodes[0].state == "connected"
+    assert world.nodes[0].connections == 2
+
+
 @pytest.mark.parametrize("size", [200, 20_000])
 def test_a_narrow_link_holds_no_more_than_can_be_read_in_closing(make_world, size):
     world = make_world()
