@@ -117,7 +117,7 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     yield "pipeline: rate / best peer's confirmed publish", reading, AT_LEAST, 10
     for title, entry, limit in (
         ("library", "simplensq", 0.5),
-        ("with a spool", "simplensq:spool", 0.6),
+        ("with a spool file", "simplensq:spool", 0.6),
         ("command", "simplensq:pub", 0.5),
     ):
         reading = _versus("once", "process_ms", None, entry)
@@ -127,6 +127,8 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
     for title, entry in ("publish_many into a spool", "into_spool"), ("Flush", "flush_spool"):
         reading = _versus("spool", "rate", "simplensq", f"simplensq:{entry}")
         yield f"{title}: rate / publish_many", reading, AT_LEAST, 0.15
+    reading = _versus("spool-one", "rate", "bare")
+    yield "publish into a spool: rate / SQLite insert with a WAL", reading, AT_LEAST, 0.4
     reading = _ratio(_figure("spool-1e6", "peak_mib"), _figure("spool-1e5", "peak_mib"))
     yield "Spool's peak memory: 10⁶ / 10⁵ messages", reading, AT_MOST, FLAT
 

@@ -22,6 +22,7 @@ from benchmarks.processes import POLL_INTERVAL, Child
 from benchmarks.routes import settling_time
 from benchmarks.servers import Servers
 from benchmarks.usage import count_threads, cpu_seconds
+from simplensq.producer.spool_file import SpoolFile
 
 Figures = dict[str, float]
 
@@ -167,6 +168,7 @@ class Trial:
     def once(self) -> Figures:
         reports = []
         with tempfile.TemporaryDirectory() as folder:
+            _make_empty_spool(f"{folder}/spool.db")
             command = self._command(
                 commands.PUBLISH_ONCE, spool=f"{folder}/spool.db", lookupd=self.servers.lookupd
             )
@@ -285,6 +287,11 @@ class Trial:
     def _await_finished(self, child: Child, total: int) -> None:
         """Wait until nothing is left waiting, in flight or deferred."""
         child.wait_until(lambda: self.servers.finished() == total, "finish every message")
+
+
+def _make_empty_spool(path: str) -> None:
+    """Leave a spool file as it is after an outage."""
+    SpoolFile(path, limit=0, timeout=0).append([], deadline=0)
 
 
 def _expect(verb: str, actual: int, wanted: int) -> None:

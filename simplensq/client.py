@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,11 @@ from simplensq.backoff import Backoff
 from simplensq.clock import monotonic
 from simplensq.consumer.acks import Ack, Action, Held
 from simplensq.consumer.ioloop import IOLoop
-from simplensq.errors import NSQError
+from simplensq.errors import NSQError, SpoolError
 from simplensq.events import Event, Events
 from simplensq.message import Message, check_requeue
-from simplensq.net.dialer import Dialer, is_outage
+from simplensq.net.addresses import Address
+from simplensq.net.dialer import Dialer
 from simplensq.producer.arguments import (
     Body,
     check_bodies,
@@ -154,13 +155,16 @@ class Client:
             from simplensq.telemetry import Telemetry
 
             self._telemetry = Telemetry()
+        self._count_sent = self._telemetry.count_sent if self._telemetry else None
         self._spool: Spool | None = None
         if path := dialer.settings.spool:
             from simplensq.producer.spool import Spool
             from simplensq.producer.spool_file import SpoolFile
 
-            file = SpoolFile(path, dialer.settings.spool_limit)
-            self._spool = Spool(file, self._pool, dialer.events)
+            file = SpoolFile(path, dialer.settings.spool_limit, dialer.settings.timeout)
+            self._spool = Spool(file, self._pool, dialer.events, self._count_sent)
+            if self._telemetry:
+                self._telemetry.watch_spool(path, self._spool)
 
     @property
     def spool(self) -> Spool | None:
@@ -252,22 +256,27 @@ class Client:
         topic, body, delay = check_topic(topic), check_body(body), check_delay(delay)
         timeout = self._pool.timeout if timeout is None else checks.timeout("timeout", timeout)
         if self._telemetry is None:
-            return self._publish(topic, body, delay, timeout)
-        with self._telemetry.publishing_one(topic):
-            return self._publish(topic, body, delay, timeout)
+            self._publish(topic, body, delay, timeout)
+        else:
+            self._telemetry.publish_one(topic, partial(self._publish, topic, body, delay, timeout))
 
-    def _publish(self, topic: str, body: bytes, delay: float, timeout: float) -> None:
+    def _publish(self, topic: str, body: bytes, delay: float, timeout: float) -> Address | None:
+        """Return the node that has confirmed the message, or None if the spool has it."""
         call, spool = Call(timeout, topic), self._spool
+        if spool is not None and (outage := spool.outage()):
+            with suppress(SpoolError):
+                spool.keep(topic, delay, [[body]], outage, call.deadline - timeout / 2)
+                return None
+            call = Call(timeout / 2, topic)  # The nodes get the other half of the time.
         try:
             try:
-                if spool is not None:
-                    spool.before_publish()
-                self._pool.deliver(commands.pub(topic, body, delay), call)
+                return self._pool.deliver(commands.pub(topic, body, delay), call)
             except NSQError as error:
-                if spool is None or not is_outage(error):
+                if spool is None or call.is_refused:
                     raise
                 waited = monotonic() - (call.deadline - call.timeout)
-                spool.keep(topic, max(delay - waited, 0), [body], error)
+                spool.keep(topic, max(delay - waited, 0), [[body]], error, call.deadline)
+                return None
         except NSQError as error:
             raise unconfirmed_error(error, 0, [(topic, body)]) from error
 
@@ -287,12 +296,15 @@ class Client:
         check_iterable(bodies)
         if timeout is not None:
             checks.timeout("timeout", timeout)
-        with self._telemetry.publishing(topic) if self._telemetry else nullcontext():
+
+        def publish() -> int:
             if isinstance(bodies, list | tuple):
                 return self._batchers(timeout)().send_all(topic, delay, check_bodies(bodies))
             with self._pipeline(timeout) as pipeline:
                 pipeline._publish_all(topic, delay, bodies)
             return pipeline.confirmed
+
+        return self._telemetry.publish_many(topic, publish) if self._telemetry else publish()
 
     def pipeline(self) -> Pipeline:
         """Return a :class:`Pipeline`, whose ``publish`` does not wait for a confirmation."""
@@ -304,8 +316,7 @@ class Client:
         return pipeline
 
     def _batchers(self, timeout: float | None) -> Callable[[], Batcher]:
-        on_outcome = self._telemetry.count_sent if self._telemetry else None
-        return partial(Batcher, self._pool, self._spool, timeout, on_outcome)
+        return partial(Batcher, self._pool, self._spool, timeout, self._count_sent)
 
     def subscribe(
         self,

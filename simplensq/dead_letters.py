@@ -77,10 +77,14 @@ def as_json_fields(message: Message, **others: object) -> dict[str, object]:
         "timestamp": message.timestamp.isoformat(timespec="microseconds"),
         **others,
     }
+    return fields | body_field(message.body)
+
+
+def body_field(body: bytes) -> dict[str, object]:
     try:
-        return fields | {"body": message.body.decode()}
+        return {"body": body.decode()}
     except UnicodeDecodeError:
-        return fields | {"body_base64": base64.b64encode(message.body).decode()}
+        return {"body_base64": base64.b64encode(body).decode()}
 
 
 def unwrap(data: bytes) -> Original | None:

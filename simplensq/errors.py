@@ -91,7 +91,7 @@ class PublishError(NSQError):
 
 
 class SpoolError(NSQError):
-    """The spool is full or cannot be written, or its file is damaged, too new or not a spool."""
+    """The spool is full, locked or cannot be written, or its file is too new or not a spool."""
 
 
 class BacklogError(NSQError):

@@ -9,17 +9,18 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from simplensq import process
 from simplensq.consumer.observer import Observer
 from simplensq.consumer.stats import State, Stats
-from simplensq.errors import PublishError
+from simplensq.errors import NSQError, PublishError, SpoolError
 from simplensq.message import Batch, Message, _Acknowledgeable
 from simplensq.net import addresses
+from simplensq.net.addresses import Address
 from simplensq.version import __version__
 from simplensq.wire.names import EPHEMERAL
 
@@ -36,6 +37,7 @@ Attributes = dict[str, str | int | bool]
 _Key = tuple[tuple[str, str | int | bool], ...]  # Attributes in a form that can be hashed.
 
 _SCHEMA = "https://opentelemetry.io/schemas/1.45.0"
+_BATCH_COUNT = "messaging.batch.message_count"
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
 _tracer = trace.get_tracer("simplensq", __version__, schema_url=_SCHEMA)
@@ -76,7 +78,7 @@ def _error_type(error: BaseException | None) -> Attributes:
 @contextmanager
 def _measure(
     kind: trace.SpanKind, duration: metrics.Histogram, attributes: Attributes, details: Attributes
-) -> Iterator[None]:
+) -> Iterator[trace.Span]:
     """Record the block as a span and a duration. Only the span gets the ``details``."""
     name, topic = attributes["messaging.operation.name"], "messaging.destination.name"
     with _tracer.start_as_current_span(
@@ -88,7 +90,7 @@ def _measure(
     ) as span:
         began = time.perf_counter()
         try:
-            yield
+            yield span
         except Exception as error:
             attributes = attributes | _error_type(error)
             span.set_attributes(attributes)
@@ -98,25 +100,45 @@ def _measure(
             duration.record(time.perf_counter() - began, attributes)
 
 
+def _publishing(topic: str) -> AbstractContextManager[trace.Span]:
+    attributes = _attributes(topic) | _operation("publish", "send")
+    return _measure(trace.SpanKind.CLIENT, _publish_duration, attributes, {})
+
+
+def _server(address: Address) -> Attributes:
+    server: Attributes = {"server.address": address.host}
+    return server if address.is_unix else server | {"server.port": address.port}
+
+
 class Telemetry:
     """What a client calls."""
 
-    def publishing(self, topic: str) -> AbstractContextManager[None]:
-        attributes = _attributes(topic) | _operation("publish", "send")
-        return _measure(trace.SpanKind.CLIENT, _publish_duration, attributes, {})
-
-    @contextmanager
-    def publishing_one(self, topic: str) -> Iterator[None]:
+    def publish_one(self, topic: str, publish: Callable[[], Address | None]) -> None:
         try:
-            with self.publishing(topic):
-                yield
+            with _publishing(topic) as span:
+                if node := publish():
+                    span.set_attributes(_server(node))
+                    self.count_sent(topic, 1, node)
         except PublishError as error:
             self.count_sent(topic, 1, error)
             raise
-        self.count_sent(topic, 1, None)
 
-    def count_sent(self, topic: str, count: int, error: BaseException | None) -> None:
-        _sent.add(count, _attributes(topic) | _operation("publish", "send") | _error_type(error))
+    def publish_many(self, topic: str, publish: Callable[[], int]) -> int:
+        with _publishing(topic) as span:
+            try:
+                span.set_attribute(_BATCH_COUNT, count := publish())
+            except PublishError as error:
+                span.set_attribute(_BATCH_COUNT, error.confirmed + len(error.unconfirmed))
+                raise
+        return count
+
+    def count_sent(self, topic: str, count: int, outcome: Address | NSQError) -> None:
+        details = _server(outcome) if isinstance(outcome, Address) else _error_type(outcome)
+        _sent.add(count, _attributes(topic) | _operation("publish", "send") | details)
+
+    def watch_spool(self, path: str, spool: Sized) -> None:
+        self.spool = path, spool
+        _with_spools.add(self)
 
     def observer(self, options: Options) -> Observer:
         return _SubscriptionObserver(options)
@@ -124,14 +146,11 @@ class Telemetry:
 
 @lru_cache(maxsize=1024)
 def _process_attributes(nsqd: str, topic: str, channel: str) -> Attributes:
-    address = addresses.nsqd(nsqd)
-    server: Attributes = {"server.address": address.host}
-    if not address.is_unix:
-        server["server.port"] = address.port
+    server = _server(addresses.nsqd(nsqd))
     return _attributes(topic, channel) | _operation("process", "process") | server
 
 
-def _processing(first: Message, details: Attributes) -> AbstractContextManager[None]:
+def _processing(first: Message, details: Attributes) -> AbstractContextManager[object]:
     attributes = _process_attributes(first.nsqd, first.topic, first.channel)
     return _measure(trace.SpanKind.CONSUMER, _process_duration, attributes, details)
 
@@ -141,7 +160,7 @@ class _Traced(_Acknowledgeable):
 
     _depth = 0
 
-    def _span(self) -> AbstractContextManager[None]:
+    def _span(self) -> AbstractContextManager[object]:
         raise NotImplementedError
 
     def begin_span(self) -> None:
@@ -169,15 +188,15 @@ class _Traced(_Acknowledgeable):
 
 
 class _TracedMessage(_Traced, Message):
-    def _span(self) -> AbstractContextManager[None]:
+    def _span(self) -> AbstractContextManager[object]:
         return _processing(self, {"messaging.message.id": self.id})
 
 
 class _TracedBatch(_Traced, Batch):
-    def _span(self) -> AbstractContextManager[None]:
+    def _span(self) -> AbstractContextManager[object]:
         if not self:
             return nullcontext()
-        return _processing(self[0], {"messaging.batch.message_count": len(self)})
+        return _processing(self[0], {_BATCH_COUNT: len(self)})
 
 
 class _SubscriptionObserver(Observer):
@@ -278,7 +297,21 @@ class _Subscriptions:
         ]
 
 
+def _observe_spools(options: object) -> list[metrics.Observation]:
+    observations = []
+    for path, spool in dict(each.spool for each in _with_spools).items():
+        with suppress(SpoolError):
+            observations.append(metrics.Observation(len(spool), {"file.path": path}))
+    return observations
+
+
 def _create_observable_instruments(subscriptions: _Subscriptions) -> None:
+    _meter.create_observable_gauge(
+        "simplensq.spool.messages",
+        [_observe_spools],
+        "{message}",
+        "Messages that are waiting in a spool.",
+    )
     for field, (name, description) in _COUNTERS.items():
         callback = partial(subscriptions.observe_count, field)
         _meter.create_observable_counter(name, [callback], "{message}", description)
@@ -303,4 +336,5 @@ def _create_observable_instruments(subscriptions: _Subscriptions) -> None:
 
 
 _subscriptions = _Subscriptions()
+_with_spools: process.Registry[Telemetry] = process.Registry()
 _create_observable_instruments(_subscriptions)

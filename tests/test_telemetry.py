@@ -97,6 +97,27 @@ def test_every_way_to_publish_is_counted_and_so_are_failures(nsq, topic):
     assert outcomes == [(f"publish {topic}", ok) for ok in (True, True, False, False)]
 
 
+def test_a_spooled_message_counts_as_sent_once_nsqd_confirms_it(make_cluster, topic, tmp_path):
+    def waiting():
+        points = (point for name, point in all_points() if name == "simplensq.spool.messages")
+        return [point.value for point in points if point.attributes["file.path"] == str(path)]
+
+    cluster, path = make_cluster(lookupds=0), tmp_path / "spool.db"
+    cluster.nsqds[0].stop()
+    nsq = direct(cluster, telemetry=True, spool=path)
+    SPANS.clear()
+    nsq.publish(topic, b"x", timeout=0.02)
+    nsq.publish_many(topic, numbered(4))
+    assert (read(topic), waiting()) == ({"messaging.client.operation.duration": 2}, [5])
+    cluster.nsqds[0].start()
+    nsq.spool.flush()
+    nsq.publish(topic, b"y")
+    assert read(topic, by="server.address")["messaging.client.sent.messages 127.0.0.1"] == 6
+    assert waiting() == [0]
+    _, many, one = (span.attributes for span in spans("publish"))
+    assert (many["messaging.batch.message_count"], one["server.address"]) == (4, "127.0.0.1")
+
+
 def in_blocks(messages, handler):
     for message in messages:
         with message:

@@ -6,6 +6,7 @@ import selectors
 import socket
 import ssl
 import struct
+import tempfile
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -68,6 +69,25 @@ def publish_lists(job: Job, meter: Meter) -> None:
         sock.sendall(mpub(topic, bodies))
         sock.recv(len(OK))
     meter.stop()
+
+
+def one_into_spool(job: Job, meter: Meter) -> None:
+    """The quickest insert that SQLite can sync. The messages are published afterwards."""
+    import sqlite3
+
+    with tempfile.TemporaryDirectory() as folder:
+        database = sqlite3.connect(f"{folder}/plain.db", isolation_level=None)
+        database.executescript(
+            "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE t(b)"
+        )
+        meter.start()
+        for body in job.bodies():
+            database.execute("INSERT INTO t VALUES (?)", (body,))
+        meter.pause()
+    sock = connect(job.addresses[0])
+    sock.sendall(mpub(job.topic.encode(), list(job.bodies())))
+    confirm(sock)
+    meter.report()
 
 
 def request(job: Job, meter: Meter) -> None:

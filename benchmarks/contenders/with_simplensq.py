@@ -194,6 +194,18 @@ def into_spool(job: Job, meter: Meter) -> None:
     meter.report()
 
 
+def one_into_spool(job: Job, meter: Meter) -> None:
+    with _spool_path() as spool:
+        with _in_an_outage(spool) as nsq:
+            meter.start()
+            for body in job.bodies():
+                nsq.publish(job.topic, body)
+            meter.pause()
+        with simplensq.Client(job.addresses, spool=spool) as nsq:
+            nsq.spool.flush()
+    meter.report()
+
+
 def flush_spool(job: Job, meter: Meter) -> None:
     with _spool_path() as spool:
         with _in_an_outage(spool) as nsq:

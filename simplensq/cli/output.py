@@ -64,6 +64,14 @@ class Output:
         while not self.write(1):
             pass
 
+    def sync(self) -> None:
+        """Return once all that was written is on disk, if the output is a file."""
+        try:
+            if self._is_file:
+                os.fsync(self._fd)
+        except OSError as error:
+            raise Failure(Exit.WRITE_FAILED, f"cannot write: {error.strerror}") from None
+
     def remove_tail(self, size: int) -> None:
         """Remove half a line from the end of a file, or the next run would add to that line."""
         if self._is_file and size:

@@ -65,7 +65,8 @@ class Connection:
         self._transport = transport
         self._unwritten = unwritten
         self._commands: list[bytes] = []
-        self._output = bytearray()
+        self.output = bytearray()
+        """What was written, and the socket has yet to take."""
         self._sent_rdy = 0
         self._heard_at = self._spoke_at = self._moved_at = now
         self._pings = 0
@@ -99,11 +100,6 @@ class Connection:
         self._commands.append(command)
         self._unwritten[self] = None
 
-    @property
-    def has_output(self) -> bool:
-        """Tell whether the socket has not taken all that was written."""
-        return bool(self._output)
-
     def write(self, now: float) -> None:
         """Write as much as the socket takes."""
         pending, rdy = self._commands, self.window.rdy
@@ -112,12 +108,12 @@ class Connection:
             pending.insert(0 if rdy < self._sent_rdy else len(pending), commands.rdy(rdy))
             self._sent_rdy = rdy
         if pending and self.is_open:
-            self._output += self._transport.stream.encode(b"".join(pending))
+            self.output += self._transport.stream.encode(b"".join(pending))
             self._spoke_at = now
         pending.clear()
-        if self._output:
+        if self.output:
             try:
-                del self._output[: self._transport.send(self._output)]
+                del self.output[: self._transport.send(self.output)]
             except BlockingIOError:
                 return
 
@@ -194,7 +190,7 @@ class Connection:
         self.write(now)
         if is_overdue:
             raise TimeoutError
-        if self.close_confirmed and not self._output and self.is_open:
+        if self.close_confirmed and not self.output and self.is_open:
             if self._half_close_at is None:
                 wait = min(_STRAGGLER_WAIT + 2 * (now - self._close_began_at), 0.5)
                 self._half_close_at = now + wait * self.window.may_still_deliver

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import cast
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
@@ -202,19 +201,20 @@ class Consumer(Handler):
             returned=counts.returned,
         )
 
-    def turn(self, now: float, ready: list[object]) -> float:
+    def turn(self, now: float, ready: list[Connection]) -> float:
         if self.phase is Phase.DETACHED and self in self._ioloop:
             self.phase = Phase.RUNNING
         requests = len(self._stats_requests)
         due = math.inf
         if self.phase is Phase.RUNNING and not self._close_requested:
-            due = self._run(now, cast("list[Connection]", ready))
+            due = self._run(now, ready)
             if self._close_when_done and not self._delivery.in_flight.table:
                 self.begin_close()
         elif self.phase in (Phase.RUNNING, Phase.CLOSING):
-            due = self._close(now, cast("list[Connection]", ready))
-        for _ in range(min(requests, len(self._stats_requests))):
+            due = self._close(now, ready)
+        while requests and self._stats_requests:
             self._stats_requests.popleft().put(self.read_stats())
+            requests -= 1
         return due
 
     def fail(self, error: BaseException) -> None:
@@ -314,12 +314,13 @@ class Consumer(Handler):
         except FAILURES as error:
             self._lose(connection, error, now)
         else:
-            self._watch(connection)
+            if connection.output or connection.awaits_writable:
+                self._watch(connection)
 
     def _watch(self, connection: Connection) -> None:
-        if connection.has_output != connection.awaits_writable:
-            connection.awaits_writable = connection.has_output
-            self._ioloop.watch(connection.socket, self, connection, connection.has_output)
+        if (has_output := bool(connection.output)) != connection.awaits_writable:
+            connection.awaits_writable = has_output
+            self._ioloop.watch(connection.socket, self, connection, has_output)
 
     def _check_connections(self, now: float) -> None:
         self._checked_at, interval = now, self._settings.heartbeat_interval

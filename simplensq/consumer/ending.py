@@ -74,6 +74,8 @@ class Ending:
         self._stalled_since = (
             min(self._stalled_since, now) if status is Status.STALLED else math.inf
         )
+        if status is Status.BUSY and not self._idle:
+            return math.inf
         if status is Status.DONE:
             self._has_ended = True
             self._delivery.end_waits(Signal.END)

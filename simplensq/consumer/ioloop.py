@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
@@ -30,7 +30,7 @@ class Handler:
     """When it needs its next turn, if nothing happens before."""
     _timer_at = math.inf  # The time of its entry in the loop's heap.
 
-    def turn(self, now: float, ready: list[object]) -> float:
+    def turn(self, now: float, ready: list[Any]) -> float:
         """Do all that can be done, and return the next ``due``.
 
         ``ready`` holds the data of each of its sockets that can be read or written.

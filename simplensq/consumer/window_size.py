@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import math
 
-BATCH_TIME = 0.0036  # Seconds of arrivals that make one read.
+BATCH_TIME = 0.0038  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
 
 _HEADROOM = 4  # The slots cover this many round trips, so an estimate may be that much too low.
@@ -121,9 +121,8 @@ class WindowSize:
         self._cap = Cap()
         self._received = self._granted = 0
         self._round: _Round | None = None
-        self._last_round = 0.0
+        self._last_slots, self._last_round, self._last_silence = 0, 0.0, 0.0
         self._quick_rounds = self._slow_rounds = 0
-        self._backlog_size = 0.0
         self._age = math.nan
         self._drifts_until = self._fills_until = -math.inf
         self._silence = 0.0
@@ -171,7 +170,8 @@ class WindowSize:
                 self._drifts_until = now + _DRIFT_MEMORY + 2 * round_trip
             self._age = age
         self._received = received = self._received + count
-        self._silence = max(self._silence, silence)
+        if silence > self._silence:
+            self._silence = silence
         if timed := self._round:
             if received - count < timed.first <= received:
                 self._time_first_slot(now, timed)
@@ -195,7 +195,7 @@ class WindowSize:
         is_drifting = now < self._drifts_until
         self.needs_second_slot = is_drifting and self._slow_rounds >= _SLOW_ROUNDS
         if is_drifting or now < self._fills_until:
-            size, batch_time = max(size, self._backlog_size), BATCH_TIME
+            size, batch_time = max(size, self._backlog_size()), BATCH_TIME
         target = math.ceil(size) if size >= 2 else 1
         self.target = min(target, self._cap.slots) if now < self._cap.until else target
         if self.target > 1:
@@ -217,10 +217,6 @@ class WindowSize:
 
     def _end_round(self, now: float, timed: _Round) -> None:
         seconds, round_trip = now - timed.began_at, self.round_trip.seconds
-        # On a link that is full, bytes come all the time. So a long silence is a long round trip.
-        longest = min(max(self._longest_round, _HEADROOM * self._silence), self._longest_wait)
-        factor = min(growth(round_trip), longest / (seconds + 1e-9))
-        self._backlog_size = timed.slots * factor
         is_quick = seconds < 1.5 * round_trip + _TURNAROUND
         self._quick_rounds = self._quick_rounds + 1 if is_quick else 0
         # Random arrivals often come in half the time of those before. A round trip seldom does.
@@ -229,4 +225,12 @@ class WindowSize:
         self._slow_rounds = (self._slow_rounds + 1) % _EVEN_ROUNDS if is_slow else 0
         if self._quick_rounds > 1 or (is_slow and not self._slow_rounds):
             self._fills_until = now + BATCH_TIME + 2 * round_trip
-        self._round, self._last_round, self._silence = None, seconds, 0.0
+        self._last_slots, self._last_round, self._last_silence = timed.slots, seconds, self._silence
+        self._round, self._silence = None, 0.0
+
+    def _backlog_size(self) -> float:
+        """Multiply the slots of the last round, unless that would make the next one too long."""
+        # On a link that is full, bytes come all the time. So a long silence is a long round trip.
+        longest = min(max(self._longest_round, _HEADROOM * self._last_silence), self._longest_wait)
+        factor = min(growth(self.round_trip.seconds), longest / (self._last_round + 1e-9))
+        return self._last_slots * factor

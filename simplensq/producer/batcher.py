@@ -13,24 +13,28 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from simplensq.clock import monotonic
-from simplensq.errors import NSQError, PublishError, ServerError, SpoolError
+from simplensq.errors import NSQError, PublishError, ServerError
 from simplensq.net.addresses import Address
-from simplensq.net.dialer import FAILURES, is_outage
+from simplensq.net.dialer import FAILURES
 from simplensq.producer.connection import TICK, Connection
-from simplensq.producer.pool import Call, Pool
+from simplensq.producer.pool import Call, Pool, is_tombstone
 from simplensq.wire import commands
 
 if TYPE_CHECKING:
     from simplensq.producer.spool import Spool
 
 _MAX_BATCH_COUNT = 1000
-_MAX_SPOOLED_SIZE = 1 << 20  # Bytes in one row of the spool, which is read whole.
+_SPOOLED_ROW = 1 << 17  # Bytes in one row of the spool, which is rewritten whole if part is sent.
+_SPOOLED_AT_ONCE = 8  # Rows in one transaction.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
 _LEAST_SIZE = 256  # A message counts for at least so many bytes, as each costs nsqd some time.
 _BATCHES_IN_TIMEOUT = 16  # Batches are sized so that this many are confirmed within the timeout.
 _SMALL_BATCHES = (
     4  # Replies are read whenever this many are due, until batches are at their largest.
 )
+
+OnOutcome = Callable[[str, int, Address | NSQError], object]
+"""It is called with a topic, a count of messages, and their node or their error."""
 
 
 def unconfirmed_error(
@@ -59,6 +63,7 @@ class _Batch(NamedTuple):
 class Failure(NamedTuple):
     batch: _Batch
     error: NSQError
+    is_refusal: bool
 
 
 class _Sent(NamedTuple):
@@ -72,7 +77,7 @@ class Batcher:
     It gives up once there has been no progress for the timeout, and the messages then go to the
     spool if there is one. One thread at a time may use it, and an interrupt ends its use.
 
-    :param on_outcome: Called with a topic, a count of messages, and their error or None.
+    :param on_wait: Called about once in each tick, for as long as it waits for nodes.
     """
 
     def __init__(
@@ -80,9 +85,11 @@ class Batcher:
         pool: Pool,
         spool: Spool | None = None,
         timeout: float | None = None,
-        on_outcome: Callable[[str, int, NSQError | None], object] | None = None,
+        on_outcome: OnOutcome | None = None,
+        on_wait: Callable[[], object] = lambda: None,
     ) -> None:
         self._on_outcome = on_outcome
+        self._on_wait = on_wait
         self._pool = pool
         self._spool = spool
         self._timeout = timeout or pool.timeout
@@ -129,7 +136,7 @@ class Batcher:
         """After ``drain()``: report what has failed since last time, and start afresh."""
         if self.cause is None:
             return None
-        unconfirmed = [(batch.topic, body) for batch, _ in self.failures for body in batch.bodies]
+        unconfirmed = [(batch.topic, body) for batch, *_ in self.failures for body in batch.bodies]
         error = unconfirmed_error(self.cause, self.confirmed, unconfirmed)
         self._forget_failures()
         return error
@@ -144,12 +151,6 @@ class Batcher:
         self._call = Call(self._timeout)
         self._is_retrying = False
 
-    def _raise_if_failed(self, topic: str, delay: float) -> None:
-        if error := self._outage or self._refusals.get((topic, delay)):
-            raise error
-        if self._spool is not None:
-            self._spool.before_publish()
-
     def _send_queue(self) -> None:
         while self._queue:
             # After a failure, one message must get through before more are put at risk.
@@ -162,12 +163,7 @@ class Batcher:
         """Cut one batch from the front of the queue, and write it to the node whose turn it is."""
         whole, start = self._queue.popleft()
         topic, delay, bodies = whole
-        try:
-            self._raise_if_failed(topic, delay)
-            self._call.topic = topic
-            connection = self._pool.lease(self._call, self._connections)
-        except NSQError as error:
-            self._fail(_Batch(topic, delay, bodies[start:]), error)
+        if not (connection := self._lease(whole, start)):
             return
         self._connections[connection.address] = connection
         if self._is_retrying:
@@ -193,6 +189,31 @@ class Batcher:
         ):
             self._attend(connection, connection.poll)
 
+    def _lease(self, whole: _Batch, start: int) -> Connection | None:
+        """Return a connection for the bodies from ``start`` on, or else spool or fail them all."""
+        topic, delay, bodies = whole
+        spool, refusal = self._spool, self._refusals.get((topic, delay))
+        if error := refusal or self._outage:
+            self._record(whole._replace(bodies=bodies[start:]), error, is_refusal=bool(refusal))
+            return None
+        if spool is not None and (outage := spool.outage()):
+            self._call = Call(self._timeout / 2)
+            if (rest := self._keep(spool, whole, start, outage)[0]) < len(bodies):
+                self._call = Call(self._timeout / 2)  # The nodes get the other half of the time.
+                self._queue.appendleft((whole, rest))
+            return None
+        try:
+            self._call.topic = topic
+            return self._pool.lease(self._call, self._connections)
+        except NSQError as cause:
+            error = cause
+        if spool is not None:
+            start, error = self._keep(spool, whole, start, error)
+        if start < len(bodies):
+            self._outage = None if is_tombstone(error) else error
+            self._record(whole._replace(bodies=bodies[start:]), error, is_refusal=False)
+        return None
+
     def _choose_count(self, left: int, connection: Connection) -> int:
         """Return the most messages for the next batch, so that each node gets as many in turn."""
         if not self._turns_left:
@@ -210,6 +231,7 @@ class Batcher:
             for each in list(self._pending):
                 self._attend(each, partial(self._review, each))
             self._review_at = monotonic() + TICK / 2
+            self._on_wait()
 
     def _review(self, connection: Connection) -> None:
         connection.poll()
@@ -232,7 +254,9 @@ class Batcher:
         while len(pending) > connection.unconfirmed:
             sent = pending.popleft()
             size += sent.size
-            self._succeed(sent.batch)
+            self.confirmed += len(sent.batch.bodies)
+            if self._on_outcome:
+                self._on_outcome(sent.batch.topic, len(sent.batch.bodies), connection.address)
         if size:
             self._pending_size -= size
             connection.size_batches(size, self._timeout / _BATCHES_IN_TIMEOUT)
@@ -261,7 +285,8 @@ class Batcher:
     def _split_and_retry(self, batch: _Batch, error: NSQError) -> None:
         """Publish whatever part of a failed batch is not itself at fault."""
         if not isinstance(error, ServerError) or error.code not in ("E_BAD_BODY", "E_BAD_MESSAGE"):
-            return self._fail(batch, error)
+            self._refusals[batch.topic, batch.delay] = error  # Others like it would repeat it.
+            return self._record(batch, error)
         bodies, limit = batch.bodies, error.limit
         good = [body for body in bodies if limit is None or len(body) <= limit]
         if limit is not None and len(good) < len(bodies):
@@ -276,37 +301,28 @@ class Batcher:
         self._queue.extendleft((batch._replace(bodies=part), 0) for part in reversed(parts))
         return None
 
-    def _succeed(self, batch: _Batch) -> None:
-        self.confirmed += len(batch.bodies)
-        if self._on_outcome:
-            self._on_outcome(batch.topic, len(batch.bodies), None)
-
-    def _fail(self, batch: _Batch, error: NSQError) -> None:
-        """Deal with a failure that other messages like these would only repeat."""
-        if not is_outage(error):
-            self._refusals[batch.topic, batch.delay] = error
-        elif self._spool is None or self._outage:
-            self._outage = error
-        else:
-            return self._send_to_spool(self._spool, batch, error)
-        return self._record(batch, error)
-
-    def _send_to_spool(self, spool: Spool, batch: _Batch, cause: NSQError) -> None:
-        start = 0
-        while start < len(batch.bodies):
-            bodies = _cut(batch.bodies[start : start + 10 * _MAX_BATCH_COUNT], _MAX_SPOOLED_SIZE)
+    def _keep(
+        self, spool: Spool, whole: _Batch, start: int, cause: NSQError
+    ) -> tuple[int, NSQError]:
+        """Spool the bodies from ``start`` on. Return how far that got, and why no further."""
+        topic, delay, bodies = whole
+        while start < len(bodies):
+            rows: list[Sequence[bytes]] = []
+            end = start
+            while end < len(bodies) and len(rows) < _SPOOLED_AT_ONCE:
+                rows.append(_cut(bodies[end : end + _MAX_BATCH_COUNT], _SPOOLED_ROW))
+                end += len(rows[-1])
             try:
-                spool.keep(batch.topic, batch.delay, bodies, cause)
-            except SpoolError as error:
-                self._outage = error
-                self._record(batch._replace(bodies=batch.bodies[start:]), error)
-                return
-            start += len(bodies)
-            self._succeed(batch._replace(bodies=bodies))
+                spool.keep(topic, delay, rows, cause, self._call.deadline)
+            except NSQError as error:
+                return start, error
+            self.confirmed += end - start
             self._note_progress()
+            start = end
+        return start, cause
 
-    def _record(self, batch: _Batch, error: NSQError) -> None:
-        self.failures.append(Failure(batch, error))
+    def _record(self, batch: _Batch, error: NSQError, is_refusal: bool = True) -> None:
+        self.failures.append(Failure(batch, error, is_refusal))
         if self._on_outcome:
             self._on_outcome(batch.topic, len(batch.bodies), error)
         if self.cause is None or error is self._outage:

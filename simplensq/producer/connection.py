@@ -144,6 +144,8 @@ class Connection:
                 raise refusals.explain(reply.text)
             if reply.text != frames.OK:
                 raise ProtocolError(f"it said {reply.text[:40]!r} where nsqd says OK")
+            if self.output and self.unconfirmed == 1:
+                raise ProtocolError("it said OK to a command that had not been sent yet")
             self.is_reused = True
             self.unconfirmed -= 1
             reply = stream.reply() if self.unconfirmed else None

@@ -21,13 +21,27 @@ from simplensq.producer.nodes import Node, Nodes
 _MAX_IDLE = 60  # Seconds. A firewall may forget a silent connection and tell neither end.
 _NODE_FAULTS = ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED")  # Shutting down, or a bad disk.
 _CLOSED_BY_PEER = (EOFError, ConnectionResetError, ConnectionAbortedError)
+_TOMBSTONED = "TOPIC_TOMBSTONED"
 _NO_CONNECTIONS: Mapping[Address, Connection] = {}
+
+
+def is_tombstone(error: NSQError) -> bool:
+    return isinstance(error, ServerError) and error.code == _TOMBSTONED
 
 
 class Call:
     """One effort to get something confirmed: its deadline, and what has failed so far."""
 
-    __slots__ = ("deadline", "failed", "leased_at", "patience", "rounds", "timeout", "topic")
+    __slots__ = (
+        "deadline",
+        "failed",
+        "is_refused",
+        "leased_at",
+        "patience",
+        "rounds",
+        "timeout",
+        "topic",
+    )
 
     def __init__(self, timeout: float, topic: str = "") -> None:
         self.timeout = timeout
@@ -38,6 +52,8 @@ class Call:
         """Seconds for which the connection that was last leased may make no progress."""
         self.failed: dict[Address, NSQError] = {}  # In this round.
         self.rounds = 0
+        self.is_refused = False
+        """nsqd has refused the message or its topic. Any other error says nothing about them."""
 
 
 class Pool:
@@ -75,8 +91,8 @@ class Pool:
         """Return how long it may make no progress, if that is to leave time for another."""
         return timeout / 2 if connection.is_reused or len(self._nodes.all) > 1 else timeout
 
-    def deliver(self, command: bytes, call: Call) -> None:
-        """Return once some node has confirmed ``command``."""
+    def deliver(self, command: bytes, call: Call) -> Address:
+        """Return the node that has confirmed ``command``."""
         while True:
             connection = self.lease(call)
             try:
@@ -87,7 +103,8 @@ class Pool:
                 connection.close()
                 raise
             else:
-                return self.release(connection)
+                self.release(connection)
+                return connection.address
 
     def lease(self, call: Call, held: Mapping[Address, Connection] = _NO_CONNECTIONS) -> Connection:
         """Return a connection to the node whose turn it is: from ``held``, idle, or new."""
@@ -151,6 +168,7 @@ class Pool:
         if isinstance(error, ServerError) and error.code in _NODE_FAULTS:
             error = ConnectError(str(error))
         if isinstance(error, ServerError | AuthError):
+            call.is_refused = True
             raise error from None
         self._events.emit("disconnected", connection.address, error)
         if (node := self._nodes.all.get(connection.address)) is None:
@@ -189,7 +207,7 @@ class Pool:
                 continue
             if nodes.all and not nodes.allowed(call.topic):
                 reason = f"topic {call.topic!r} is tombstoned on every nsqd that lookupd lists"
-                raise ServerError(reason, "TOPIC_TOMBSTONED")
+                raise ServerError(reason, _TOMBSTONED)
             errors = [node.error for node in nodes.all.values() if node.error] or errors
             call.rounds += 1
             if not errors or any(map(is_outage, errors)):

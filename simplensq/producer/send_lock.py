@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import os
 import sys
+from contextlib import suppress
 
 from simplensq import process
 from simplensq.errors import SpoolError
+from simplensq.producer.spool_database import open_beside
 
 if sys.platform == "win32":
     import msvcrt
@@ -26,10 +28,13 @@ else:
 
 
 class SendLock:
-    """A lock on an empty file beside the spool. The system releases it if its holder dies."""
+    """A lock on an empty file beside the spool. The system releases it if its holder dies.
+
+    It only prevents duplicates, so removing the file loses nothing.
+    """
 
     def __init__(self, spool_path: str) -> None:
-        self._path = spool_path + "-lock"
+        self._spool_path, self._path = spool_path, spool_path + "-lock"
         self._file: io.FileIO | None = None
         process.reset_after_fork(self)
 
@@ -42,7 +47,7 @@ class SendLock:
     def acquire(self) -> bool:
         """Take the lock if it is free, and tell whether it was."""
         try:
-            file = io.FileIO(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600), "r+")
+            file = self._open()
             try:
                 _set_lock(file.fileno(), True)
             except OSError as error:
@@ -50,13 +55,33 @@ class SendLock:
                 if isinstance(error, BlockingIOError):
                     return False
                 raise
+        except FileNotFoundError:  # The spool or the lock has just been removed.
+            return False
         except OSError as error:
             raise SpoolError(f"spool lock {self._path}: {error.strerror}") from error
         self._file = file
+        self.touch()
         return True
+
+    def touch(self) -> None:
+        """Show those who wait for the lock that its holder is not suspended."""
+        with suppress(OSError):
+            os.utime(self._path)
+
+    def touched_at(self) -> int | None:
+        with suppress(OSError):
+            return os.stat(self._path).st_mtime_ns
+        return None
 
     def release(self) -> None:
         if file := self._file:
             self._file = None
             with file:
                 _set_lock(file.fileno(), False)
+
+    def _open(self) -> io.FileIO:
+        try:
+            return open_beside(self._spool_path, "-lock")
+        except PermissionError:  # Another user has left it.
+            os.remove(self._path)
+            return open_beside(self._spool_path, "-lock")

@@ -11,26 +11,28 @@ import copy
 import math
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from simplensq import process, threads
 from simplensq.clock import monotonic
-from simplensq.errors import AuthError, NSQError, PublishError, ServerError, SpoolError
+from simplensq.errors import NSQError, PublishError, SpoolError
 from simplensq.events import Events
 from simplensq.logs import RateLimitedLog, log
+from simplensq.net.addresses import Address
 from simplensq.net.dialer import is_outage
-from simplensq.producer.batcher import Batcher, Failure
-from simplensq.producer.pool import Call, Pool
+from simplensq.producer.batcher import Batcher, Failure, OnOutcome
+from simplensq.producer.pool import Call, Pool, is_tombstone
 from simplensq.producer.send_lock import SendLock
-from simplensq.producer.spool_file import Row, SpoolFile, SpoolStatus
+from simplensq.producer.spool_file import Outcome, Row, SpoolFile, SpoolStatus, Stored
 
-_STEP_SIZE, _STEP_COUNT = 1 << 21, 10_000  # The bytes and messages that a crash can repeat.
 _CHECK_INTERVAL = 1.0  # Seconds between looks for messages that other processes have left.
-_ERROR_PAUSE = 30.0  # Seconds to wait after a failure that is not an outage.
+_SHORTEST_PAUSE = 0.25  # Seconds between tries while no node can be reached.
+_LONGEST_PAUSE = 15.0  # After any other failure, the pause doubles up to this.
 _LAST_TRY = 0.5  # Seconds that closing spends on reaching a node, unless one is known to work.
 _POLL = 0.02
+_MOST_UNSETTLED = 100  # Sending goes on past so many rows that the disk has no room to rewrite.
 
 
 class Spool:
@@ -39,8 +41,11 @@ class Spool:
     It is :attr:`Client.spool`. ``len()`` gives the number that are waiting to be sent.
     """
 
-    def __init__(self, file: SpoolFile, pool: Pool, events: Events) -> None:
+    def __init__(
+        self, file: SpoolFile, pool: Pool, events: Events, on_outcome: OnOutcome | None
+    ) -> None:
         file.check()
+        self._on_outcome = on_outcome
         self._file = file
         self._pool = pool
         self._events = events
@@ -58,6 +63,8 @@ class Spool:
         self._is_running = threading.Lock()  # Held by the one background thread that does the work.
         self._sending = threading.Lock()  # This client's threads take it before the send lock.
         self._sent = 0
+        self._failure: NSQError | None = None  # Why the last step that failed did.
+        self._unsettled: list[Outcome] = []  # The file has yet to record these.
 
     def __len__(self) -> int:
         return self.status().waiting
@@ -82,7 +89,7 @@ class Spool:
         before = self._sent
 
         def send() -> None:
-            if retry_refused and self._file.status().refused:
+            if retry_refused:
                 self._file.restore_refused()
             self._send_or_wait()
 
@@ -107,20 +114,19 @@ class Spool:
         timeout = self._pool.timeout if may_work else min(self._pool.timeout, _LAST_TRY)
 
         try:
-            if not self._file.is_known_empty():
+            if self._file.may_have_work():
                 threads.call_with_deadline("spool", partial(self._send_all, timeout))
         except NSQError as error:
             self._report(error)
 
-    def before_publish(self) -> None:
-        """Raise the cause of an outage that is going on, so that the caller does not wait.
+    def outage(self) -> NSQError | None:
+        """Return the cause of an outage that is going on, so that the caller need not wait.
 
         :meta private:
         """
         if monotonic() >= self._check_at:
             self.wake()
-        if (outage := self._outage) and not self._is_closed:
-            raise copy.copy(outage)
+        return copy.copy(outage) if (outage := self._outage) and not self._is_closed else None
 
     def wake(self) -> None:
         """See that a thread is sending, if there is anything to send.
@@ -134,24 +140,37 @@ class Spool:
         if self._is_closed or self._is_running.locked():
             return
         try:
-            if self._outage or not self._file.is_known_empty():
+            if self._outage or self._file.may_have_work():
                 threads.spawn("spool", self._work)
         except SpoolError as error:
             self._report(error)
         except RuntimeError:  # With no thread to find the end of an outage, the callers must.
             self._outage = None
 
-    def keep(self, topic: str, delay: float, bodies: Sequence[bytes], cause: NSQError) -> None:
+    def keep(
+        self,
+        topic: str,
+        delay: float,
+        batches: Sequence[Sequence[bytes]],
+        cause: NSQError,
+        deadline: float,
+    ) -> None:
         """Return once the messages are on disk, or raise :class:`SpoolError` and keep none.
 
         :meta private:
         """
-        is_new = self._outage is None
+        if self._pool.is_closed:
+            raise cause
+        due = time.time() + delay if delay else 0
         try:
-            self._file.append(Row.of(topic, time.time() + delay if delay else 0, bodies))
+            self._file.append([Row.of(topic, due, bodies) for bodies in batches], deadline)
         except SpoolError as error:
+            self._outage = None  # With nowhere else to put messages, callers must try the nodes.
             raise SpoolError(f"{error}; it was needed because of {cause}") from error
-        if is_new:
+        if is_tombstone(cause):  # Other topics are not affected.
+            self._log.warning("keeping messages in %s for now: %s", self._file.path, cause)
+            self.wake()
+        elif self._outage is None:
             self._outage = copy.copy(cause)
             self.wake()
             self._events.note_warning()
@@ -159,105 +178,153 @@ class Spool:
 
     def _work(self) -> None:
         """Send until the file is empty and the outage is over."""
-        is_done = False
+        is_done, pause = False, _SHORTEST_PAUSE
         # An outage that begins while this thread holds the lock starts no other thread.
         while not self._is_closed and (self._outage or not is_done):
             if not self._is_running.acquire(blocking=False):
                 return
             try:
-                is_done = self._try_to_send()
-                if not is_done:
-                    time.sleep(_CHECK_INTERVAL / 4)
+                if not (is_done := self._send_all(self._pool.timeout)):
+                    time.sleep(_CHECK_INTERVAL)  # The other sender may end before it is done.
+            except NSQError as error:
+                self._report(error)
+                is_done = False
+                pause = _SHORTEST_PAUSE if is_outage(error) else min(2 * pause, _LONGEST_PAUSE)
+                time.sleep(pause)
             finally:
                 self._is_running.release()
 
-    def _try_to_send(self) -> bool:
-        """Return False if it is worth trying again soon."""
-        try:
-            return self._send_all(self._pool.timeout)
-        except NSQError as error:
-            if is_outage(error):
-                return False
-            self._outage = None  # Callers must see a refusal for themselves.
-            self._report(error)
-            return True
-
     def _report(self, error: NSQError) -> None:
-        if not is_outage(error) and not self._pool.is_closed:
-            self._check_at = monotonic() + _ERROR_PAUSE
-            self._log.error("the messages in %s cannot be sent: %s", self._file.path, error)
+        """Log why messages stay in the file, unless that is the outage that has had its warning."""
+        template = "the messages in %s cannot be sent: %s"
+        if isinstance(error, SpoolError):
+            self._log.error(template, self._file.path, error)
+        elif not (is_outage(error) or self._outage or self._pool.is_closed):
+            self._log.warning(template, self._file.path, error)
 
     def _send_all(self, connect_timeout: float) -> bool:
         """Send until the file is empty. Return False if another client is sending it."""
-        while self._outage or not self._file.is_known_empty():
-            # A refused connection, as for a wrong secret, must not count against any message.
-            self._pool.release(self._pool.lease(Call(connect_timeout)))
+        tombstoned: dict[str, NSQError] = {}
+        earlier_failure, has_sent = self._failure, False
+        try:
+            # A process that adds a row finds the lock taken, and leaves the row to this loop.
+            while self._outage or self._file.has_work(self._passed_over(tombstoned)):
+                self._pool.release(self._pool.lease(Call(connect_timeout)))
+                with threads.holding(self._sending):
+                    if self._failure and self._failure is not earlier_failure:
+                        raise copy.copy(self._failure)  # Another thread has just tried.
+                    if not self._take_step(tombstoned):
+                        self._outage = None
+                        return not self._file.has_work(self._passed_over(tombstoned))
+                has_sent = True
+            if has_sent:
+                self._file.shrink()
             with threads.holding(self._sending):
-                if not self._send_lock.acquire():
-                    self._outage = None
-                    return False
-                try:
-                    while rows := self._file.oldest(_STEP_SIZE, _STEP_COUNT):
-                        self._send_step(rows)
-                finally:
-                    self._send_lock.release()
-            self._outage = None
-            # A process that added a row just now has found the lock taken, and left the row to us.
-            if not len(self):
-                break
+                self._settle(may_leave=0)
+        except SpoolError:
+            self._outage = None  # The file must not keep messages from a node that may be back.
+            raise
+        for error in tombstoned.values():
+            raise error
         return True
 
     def _send_or_wait(self) -> None:
         """Return once the file is empty, whichever client sends it."""
-        waiting, deadline = math.inf, math.inf
+        touched_at, deadline = None, monotonic() + self._pool.timeout + _CHECK_INTERVAL
         while not self._send_all(self._pool.timeout):
-            if (count := len(self)) != waiting:
-                waiting, deadline = count, monotonic() + 2 * self._pool.timeout
+            if (latest := self._send_lock.touched_at()) != touched_at:
+                touched_at, deadline = latest, monotonic() + self._pool.timeout + _CHECK_INTERVAL
             if monotonic() > deadline:
                 raise SpoolError(f"spool {self._file.path}: another sender is making no progress")
             time.sleep(_POLL)
 
-    def _send_step(self, rows: dict[int, Row]) -> None:
-        """Send these rows, and record in the file what became of each message."""
-        routes: dict[tuple[str, float], list[bytes]] = defaultdict(list)
-        refused: list[tuple[str, Row]] = []
+    def _take_step(self, tombstoned: dict[str, NSQError]) -> bool:
+        """Send the oldest rows and record the outcome. Return False if the lock is taken."""
+        try:
+            self._settle()
+            if not self._send_lock.acquire():
+                return False
+            try:
+                if rows := self._file.oldest(self._passed_over(tombstoned)):
+                    self._send(rows, tombstoned)
+                else:
+                    self._outage = None
+                    self._file.salvage()
+            finally:
+                self._send_lock.release()
+        except NSQError as error:
+            self._failure = copy.copy(error)
+            raise
+        return True
+
+    def _passed_over(self, tombstoned: dict[str, NSQError]) -> list[str | int]:
+        return [*tombstoned, *(each.stored.key for each in self._unsettled[:_MOST_UNSETTLED])]
+
+    def _settle(self, may_leave: int = _MOST_UNSETTLED) -> None:
+        """Record what has been sent. Until that succeeds, those rows are not sent again."""
+        self._unsettled = self._file.settle(self._unsettled)
+        if len(self._unsettled) > may_leave:
+            raise SpoolError(
+                f"spool {self._file.path}: its disk is full, so it could not record what was sent"
+            )
+
+    def _count_confirmed(self, topic: str, count: int, outcome: Address | NSQError) -> None:
+        if isinstance(outcome, Address):
+            self._sent += count
+            if self._on_outcome:
+                self._on_outcome(topic, count, outcome)
+
+    def _send(self, rows: list[Stored], tombstoned: dict[str, NSQError]) -> None:
         now = time.time()
-        for row in rows.values():
-            if (bodies := row.bodies()) is None:
-                refused.append(("its record in the spool is damaged", row))
-            else:
-                routes[row.topic, max(row.due - now, 0)] += bodies
-        batcher = Batcher(self._pool)
+        unpacked = [(stored, max(stored.row.due - now, 0), stored.row.bodies()) for stored in rows]
+        routes: dict[tuple[str, float], list[bytes]] = defaultdict(list)
+        for stored, delay, bodies in unpacked:
+            routes[stored.row.topic, delay] += bodies or ()
+        batcher = Batcher(
+            self._pool, on_outcome=self._count_confirmed, on_wait=self._send_lock.touch
+        )
         for (topic, delay), bodies in routes.items():
             batcher.send(topic, delay, bodies)
         batcher.drain()
 
-        unsent: dict[tuple[str, float], list[bytes]] = defaultdict(list)
-        cause = None
-        for failure in batcher.failures:
-            topic, delay, failed = failure.batch
-            due = now + delay if delay else 0
-            if _is_message_refused(failure):
-                refused.append((str(failure.error), Row.of(topic, due, failed)))
-            else:
-                unsent[topic, due] += failed
-                cause = failure.error
-        if batcher.confirmed or refused:
+        outcomes = [*_outcomes(unpacked, batcher.failures)]
+        self._unsettled += outcomes
+        if outcomes:
             self._outage = None
-            self._file.settle(
-                [*rows], [Row.of(*key, each) for key, each in unsent.items()], refused
-            )
-            self._sent += batcher.confirmed
-        for reason, row in refused:
+        refused: Counter[tuple[str, str]] = Counter()
+        for outcome in outcomes:
+            for reason, row in outcome.refused:
+                refused[row.topic, reason] += row.count
+        self._settle()
+        for (topic, reason), count in refused.items():
             self._log.error(
-                "set aside %d message(s) for %r in %s: %s",
-                *(row.count, row.topic, self._file.path, reason),
+                "set aside %d message(s) for %r in %s: %s", count, topic, self._file.path, reason
             )
-        if cause:
-            raise cause
+        for batch, error, is_refusal in batcher.failures:
+            if is_tombstone(error):
+                tombstoned[batch.topic] = error
+            elif not is_refusal:
+                raise error
 
 
-def _is_message_refused(failure: Failure) -> bool:
-    error = failure.error
-    is_not_granted = isinstance(error, AuthError) and error.code == "E_UNAUTHORIZED"
-    return is_not_granted or isinstance(error, ServerError)
+def _outcomes(
+    rows: Sequence[tuple[Stored, float, list[bytes] | None]], failures: Sequence[Failure]
+) -> Iterator[Outcome]:
+    """Yield what is left of each row that has changed. Each row comes with its delay and bodies."""
+    # Each failed message has the reason why it was refused, or None if it must keep waiting.
+    failed: dict[tuple[str, float, bytes], list[str | None]] = defaultdict(list)
+    for (topic, delay, bodies), error, is_refusal in failures:
+        for body in bodies:
+            failed[topic, delay, body].append(str(error) if is_refusal else None)
+    for stored, delay, bodies_or_none in rows:
+        if bodies_or_none is None:
+            yield Outcome(stored, None, [("its record in the spool is damaged", stored.row)])
+            continue
+        topic, due = stored.row.topic, stored.row.due
+        left: dict[str | None, list[bytes]] = defaultdict(list)
+        for body in bodies_or_none if failed else ():
+            if reasons := failed.get((topic, delay, body)):
+                left[reasons.pop()].append(body)
+        if len(unsent := left.pop(None, [])) < len(bodies_or_none):
+            refused = [(str(reason), Row.of(topic, due, each)) for reason, each in left.items()]
+            yield Outcome(stored, Row.of(topic, due, unsent) if unsent else None, refused)

@@ -4,40 +4,40 @@ Format 1 has a row for each batch of one topic and one due time. Its ``bodies`` 
 big-endian 32-bit length and that many bytes, and ``checksum`` is the CRC-32 of the topic and
 those. Triggers keep the one row of ``totals`` up to date.
 
-No connection outlasts one operation, and no operation overlaps ``os.fork()``, because SQLite's
-record of its locks is wrong in a child.
+A new row's id is at least the time in microseconds, so no id comes twice, even in another file.
+A row is only ever removed by its id and its checksum, so a sender removes nothing but what it read.
 """
 
 from __future__ import annotations
 
 import os
 import struct
-import sys
-import threading
+import time
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from simplensq import process, threads
+from simplensq.clock import monotonic
 from simplensq.errors import SpoolError
+from simplensq.producer import spool_salvage
+from simplensq.producer.spool_database import APPLICATION_ID, FORMAT, Damaged, Database, DiskFull
 from simplensq.wire import commands
 
 if TYPE_CHECKING:
-    import sqlite3
+    from sqlite3 import Connection
 
-FORMAT = 1
-_APPLICATION_ID = int.from_bytes(b"sNSQ", "big")
-_PAGE_SIZE = 4096
+_T = TypeVar("_T")
+
+STEP_SIZE, STEP_COUNT = 1 << 21, 10_000
+"""The bytes and the messages that are read at a time. A crash can repeat that many."""
+
 _ROW_OVERHEAD = 40  # Bytes that a row counts for besides its topic and its bodies.
 _LATEST_DUE = 10**10  # This is in the year 2286, and no delay that can be given reaches it.
-_BUSY_TIMEOUT = 30  # Seconds to wait for other processes' transactions.
-
-# SQLite's file header: the magic, the schema's change count, the user version, the application id.
-_HEADER = struct.Struct(">16s24xI16xI4xI")
-_MAGIC = b"SQLite format 3\0"
-# The first table's root is page 3. While that table is empty, the page is a leaf with no cells.
-_WAITING_ROOT, _EMPTY_LEAF = 2 * _PAGE_SIZE, b"\x0d\0\0\0\0"
+_LEAST_WAIT = 1.0  # Seconds to wait for other processes' transactions, whatever the timeout.
+_VACUUM_PAGES = 4096  # So many free pages go back to the disk in one transaction.
+_CLOCK_STEP = 2.0  # A file system may give one time to all changes within this many seconds.
 
 _COLUMNS = "topic, due, count, checksum, bodies"
 _TRIGGERS = "".join(
@@ -50,15 +50,15 @@ _TRIGGERS = "".join(
     for event, sign, row in (("insert", "+", "new"), ("delete", "-", "old"))
 )
 _SCHEMA = f"""
-    PRAGMA page_size = {_PAGE_SIZE};
+    PRAGMA page_size = 4096;
     PRAGMA auto_vacuum = INCREMENTAL;
-    BEGIN IMMEDIATE;
+    BEGIN EXCLUSIVE;
     CREATE TABLE IF NOT EXISTS waiting (id INTEGER PRIMARY KEY, {_COLUMNS});
     CREATE TABLE IF NOT EXISTS refused (id INTEGER PRIMARY KEY, reason, {_COLUMNS});
     CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, waiting, refused, size);
     INSERT OR IGNORE INTO totals VALUES (1, 0, 0, 0);
     {_TRIGGERS}
-    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA application_id = {APPLICATION_ID};
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
@@ -94,6 +94,23 @@ class Row(NamedTuple):
         return bodies
 
 
+class Stored(NamedTuple):
+    """A row as it was read from the file."""
+
+    key: int
+    row: Row
+    reason: str | None
+    """Why it was refused, if it was."""
+
+
+class Outcome(NamedTuple):
+    """What is left of a waiting row after it has been sent."""
+
+    stored: Stored
+    unsent: Row | None
+    refused: Sequence[tuple[str, Row]]
+
+
 class SpoolStatus(NamedTuple):
     """What a spool holds.
 
@@ -109,178 +126,277 @@ class SpoolStatus(NamedTuple):
     last_refusal: str | None
 
 
-class _Access:
-    """Lets one thread of the process at a time have a spool open.
+class SpoolFile:
+    """Every method raises :class:`SpoolError` if the file cannot be used.
 
-    Closing any descriptor of a file releases the process's locks on it, SQLite's included.
+    :param timeout: Seconds to wait for other processes that have the file locked.
     """
 
-    def __init__(self) -> None:
-        self.after_fork()
-        process.reset_after_fork(self)
-        if sys.platform != "win32":
-            os.register_at_fork(
-                before=lambda: self.lock.acquire(), after_in_parent=lambda: self.lock.release()
-            )
-
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
-
-
-_access = _Access()
-
-
-class SpoolFile:
-    """Every method raises :class:`SpoolError` if the file cannot be used."""
-
-    def __init__(self, path: str, limit: int) -> None:
+    def __init__(self, path: str, limit: int, timeout: float) -> None:
         self.path = path
+        self._database = Database(path, _SCHEMA)
         self._limit = limit
+        self._timeout = max(timeout, _LEAST_WAIT)
+        self._seen_empty: tuple[int, int] | None = None
 
     def check(self) -> None:
-        """Refuse a file that is foreign, newer or damaged, or that could not be written."""
-        with self._explained():
-            folder = os.path.dirname(self.path)
-            if not os.path.isdir(folder):
-                raise self._error("its folder does not exist; create that first")
-            for path in filter(os.path.exists, (folder, self.path)):
-                if not os.access(path, os.R_OK | os.W_OK):
-                    raise self._error(f"this user may not write to {path}")
-        if not self.is_known_empty():
-            with self._open() as database:
-                (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise self._damaged(" ".join(verdict.split()))
-            self.status()
+        """Refuse a file that is foreign or newer, or that could not be written. Never wait."""
+        self._database.check_access()
+        if self._database.stat():
+            self._database.check_format()
+        elif spool_salvage.unread(self._database):  # A process died in setting the file aside.
+            self._database.create()
 
-    def is_known_empty(self) -> bool:
-        """Tell that nothing is waiting without loading SQLite, which would slow a short process."""
-        with _access.lock, self._explained():
-            start = self._read_start()
-            if not self._has_schema(start):
-                return True
-            is_settled = not os.path.exists(self.path + "-journal")
-            return is_settled and start.startswith(_EMPTY_LEAF, _WAITING_ROOT)
+    def may_have_work(self) -> bool:
+        """Tell whether the file has changed since nothing was waiting in it, without opening it."""
+        found = self._database.stat()
+        return found is not None and (found.st_ino, found.st_mtime_ns) != self._seen_empty
+
+    def has_work(self, except_for: Collection[str | int] = ()) -> bool:
+        """Tell whether messages are waiting, besides those with these topics or keys."""
+        if not (found := self._database.stat()):
+            return False
+        is_old = found.st_mtime < time.time() - _CLOCK_STEP
+        first = partial(_read, table="waiting", except_for=except_for, count=1)
+        if self._recovering(self._database.run, first) or spool_salvage.unread(self._database):
+            return True
+        if is_old and not except_for:
+            self._seen_empty = found.st_ino, found.st_mtime_ns
+        return False
 
     def status(self) -> SpoolStatus:
-        with _access.lock, self._explained():
-            if not self._has_schema(self._read_start()):
-                return SpoolStatus(0, 0, 0, None)
-        with self._open() as database:
-            reason = "SELECT reason FROM refused ORDER BY id DESC LIMIT 1"
-            query = f"SELECT waiting, refused, size, ({reason}) FROM totals"
-            found = database.execute(query).fetchone()
-        if not (found and all(isinstance(total, int) for total in found[:3])):
-            raise self._damaged("its totals are not numbers")
-        return SpoolStatus(*found)
+        found = self._recovering(self._database.run, _status)
+        while self.salvage():
+            found = self._recovering(self._database.run, _status)
+        return found or SpoolStatus(0, 0, 0, None)
 
-    def append(self, row: Row) -> None:
-        """Return once the row is on disk. One statement does it all, so no interrupt splits it."""
-        room = self._limit - len(row.topic) - len(row.packed) - _ROW_OVERHEAD
-        statement = f"INSERT INTO waiting ({_COLUMNS}) SELECT ?,?,?,?,? FROM totals WHERE size <= ?"
-        with self._open() as database:
-            if not database.execute(statement, (*row, room)).rowcount:
-                raise self._error(f"it is full; raise spool_limit, now {self._limit} bytes")
+    def append(self, rows: Sequence[Row], deadline: float) -> None:
+        """Return once all the rows are on disk, or raise and keep none."""
+        size = sum(len(row.topic) + len(row.packed) + _ROW_OVERHEAD for row in rows)
 
-    def oldest(self, size: int, count: int) -> dict[int, Row]:
-        """Return the oldest rows by id, until they have ``size`` bytes or ``count`` messages."""
-        rows, query = {}, f"SELECT id, {_COLUMNS} FROM waiting ORDER BY id"
-        with self._open() as database, closing(database.execute(query)) as cursor:
-            for key, *fields in cursor:
-                row = rows[key] = Row(*fields)
-                if not all(map(isinstance, row, (str, int | float, int, int, bytes))):
-                    raise self._damaged(f"row {key} has a value of the wrong type")
-                size, count = size - len(row.packed), count - row.count
-                if size <= 0 or count <= 0:
-                    break
-        return rows
+        def append(database: Connection) -> None:
+            if (status := _status(database)).size + size > self._limit:
+                raise self._database.error(
+                    f"it is full; raise spool_limit, now {self._limit} bytes"
+                    + f", or discard the {status.refused} of its {status.refused + status.waiting} "
+                    "messages that were refused: see 'simplensq spool refused'"
+                    * bool(status.refused)
+                )
+            _insert(database, ((row, None) for row in rows))
 
-    def settle(
-        self, keys: Sequence[int], unsent: Sequence[Row], refused: Sequence[tuple[str, Row]]
-    ) -> None:
-        """Replace the oldest rows by what is left of them, which must not be more rows."""
-        with self._open() as database:
-            database.execute("BEGIN IMMEDIATE")
-            database.execute("DELETE FROM waiting WHERE id <= ?", (keys[-1],))
-            database.executemany(
-                "INSERT INTO waiting VALUES (?,?,?,?,?,?)",
-                [(keys[index], *row) for index, row in enumerate(unsent)],
-            )
-            database.executemany(
-                "INSERT INTO refused VALUES (NULL,?,?,?,?,?,?)",
-                [(reason, *row) for reason, row in refused],
-            )
-            is_drained = database.execute("SELECT waiting FROM totals").fetchone() == (0,)
-            database.execute("COMMIT")
-            if is_drained:
-                database.executescript("PRAGMA incremental_vacuum")
+        self._recovering(self._database.change, append, max(deadline, monotonic() + _LEAST_WAIT))
+
+    def oldest(self, except_for: Collection[str | int] = ()) -> list[Stored]:
+        """Return the oldest waiting rows, once it has been shown that they could be deleted.
+
+        Rows that were sent and could not be deleted would be sent again at every try.
+        """
+
+        def read_and_rehearse(count: int, database: Connection) -> list[Stored]:
+            import sqlite3
+
+            rows = _read(database, "waiting", except_for=except_for, count=count)
+            if not all(_delete(database, "waiting", stored) for stored in rows):
+                raise sqlite3.DatabaseError("a row is out of its place")
+            database.rollback()
+            return rows
+
+        count = STEP_COUNT
+        while self._database.stat():
+            try:
+                return self._recovering(self._database.change, partial(read_and_rehearse, count))
+            except DiskFull as error:
+                if not (count := count // 2):
+                    raise SpoolError(f"{error}, so it could not record what is sent") from error
+        return []
+
+    def settle(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
+        """Replace each row by what is left of it, and return those for which there is no room.
+
+        Doing that twice does no harm.
+        """
+
+        def settle(database: Connection, outcome: Outcome) -> None:
+            stored, unsent, refused = outcome
+            if _delete(database, "waiting", stored):
+                if unsent:
+                    statement = "INSERT INTO waiting VALUES (?,?,?,?,?,?)"
+                    database.execute(statement, (stored.key, *unsent))
+                _insert(database, ((row, reason) for reason, row in refused))
+
+        # Plain deletions come first, as they make room for the others.
+        ordered = sorted(outcomes, key=lambda each: bool(each.unsent or each.refused))
+        return self._change_what_fits(settle, ordered)
+
+    def refused(self) -> Iterator[list[Stored]]:
+        """Yield the rows that had been set aside when this began, a step at a time."""
+        self.status()  # This brings in the rows of a damaged file.
+        last = self._recovering(self._database.run, partial(_last_id, table="refused")) or 0
+        read, after = partial(_read, table="refused"), -1
+        while rows := self._recovering(self._database.run, partial(read, after=after)):
+            if not (rows := [stored for stored in rows if stored.key <= last]):
+                return
+            yield rows
+            after = rows[-1].key
+
+    def discard_refused(self, rows: Sequence[Stored]) -> None:
+        self._change_each(lambda database, stored: _delete(database, "refused", stored), rows)
 
     def restore_refused(self) -> None:
         """Make the messages that were set aside wait again."""
-        with self._open() as database:
-            database.executescript(f"""
-                BEGIN IMMEDIATE;
-                INSERT INTO waiting ({_COLUMNS}) SELECT {_COLUMNS} FROM refused ORDER BY id;
-                DELETE FROM refused;
-                COMMIT;
-            """)
 
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+        def restore(database: Connection, stored: Stored) -> None:
+            if _delete(database, "refused", stored):
+                _insert(database, [(stored.row, None)])
+
+        for rows in self.refused():
+            self._change_each(restore, rows)
+
+    def salvage(self) -> bool:
+        """Copy one step of rows from a damaged file, and tell whether one was waiting for that."""
+        if paths := spool_salvage.unread(self._database):
+            self._recovering(self._database.change, partial(_salvage, paths[0]))
+        return bool(paths)
+
+    def shrink(self) -> None:
+        """Give the free pages back to the disk, if nothing is in the way."""
+
+        def vacuum(database: Connection) -> bool:
+            count_free = partial(_one, database, "PRAGMA freelist_count")
+            if before := count_free():
+                database.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            return bool(0 < count_free() < before)
+
+        with suppress(SpoolError):
+            while self._database.run(vacuum, deadline=0):
+                pass
+
+    def _change_each(self, change: Callable[[Connection, _T], object], items: Sequence[_T]) -> None:
+        if self._change_what_fits(change, items):
+            raise self._database.error("its disk is full")
+
+    def _change_what_fits(
+        self, change: Callable[[Connection, _T], object], items: Sequence[_T]
+    ) -> list[_T]:
+        """Use one transaction or, if the disk has no room for that, several. Return the rest."""
         try:
-            threads.import_module("sqlite3")
-        except ImportError as error:
-            raise self._error(f"this Python has no sqlite3 module ({error})") from error
-        import sqlite3
+            if items:
+                self._recovering(self._database.change, lambda it: [change(it, x) for x in items])
+        except DiskFull:
+            if not (half := len(items) // 2):
+                return [*items]
+            halves = items[:half], items[half:]
+            return [item for each in halves for item in self._change_what_fits(change, each)]
+        return []
 
-        with _access.lock, self._explained():
-            if not self._has_schema(self._read_start()):
-                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-                os.chmod(self.path, 0o600)
-            try:
-                database = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT, isolation_level=None)
-                with closing(database):
-                    database.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = 0")
-                    if database.execute("PRAGMA schema_version").fetchall() == [(0,)]:
-                        database.executescript(_SCHEMA)
-                    yield database
-            except sqlite3.OperationalError as error:
-                raise self._error(f"{error}; check its disk and its permissions") from error
-            except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-                # SQLite's own message is not text if it quotes a damaged schema.
-                raise self._damaged(str(error)) from error
-
-    def _read_start(self) -> bytes:
-        with suppress(FileNotFoundError):
-            if os.path.exists(self.path) and not os.path.isfile(self.path):
-                raise self._error("it is not a regular file")
-            with open(self.path, "rb") as file:
-                return file.read(_WAITING_ROOT + len(_EMPTY_LEAF))
-        return b""
-
-    def _has_schema(self, start: bytes) -> bool:
-        """Tell a spool from a file that has yet to become one, and refuse anything else."""
-        magic, changes, version, application = _HEADER.unpack_from(start.ljust(100, b"\0"))
-        if magic == _MAGIC and application == _APPLICATION_ID:
-            if version > FORMAT:
-                raise self._error(f"its format is {version}, not {FORMAT}; upgrade simplensq")
-            return True
-        is_blank = magic == _MAGIC and not (changes or version or application)
-        # After a power cut, SQLite uses the journal to undo a first page that was never written.
-        is_torn = not any(start[:100]) and os.path.exists(self.path + "-journal")
-        if start and not is_blank and not is_torn:
-            raise self._error("it is not a simplensq spool, and was left untouched")
-        return False
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _recovering(
+        self,
+        method: Callable[[Callable[[Connection], Any], float], _T],
+        operation: Callable[[Connection], Any],
+        deadline: float | None = None,
+    ) -> _T:
+        """Run an operation. If the file proves damaged, run it on a new one."""
+        deadline, seen = deadline or monotonic() + self._timeout, self._database.stat()
         try:
-            yield
-        except OSError as error:
-            raise self._error(error.strerror or str(error)) from error
+            return method(operation, deadline)
+        except Damaged as damage:
+            spool_salvage.set_aside(self._database, seen, damage)
+        return method(operation, deadline)
 
-    def _damaged(self, detail: str) -> SpoolError:
-        return self._error(f"it is damaged ({detail}), and was left untouched; move it away")
 
-    def _error(self, reason: str) -> SpoolError:
-        return SpoolError(f"spool {self.path}: {reason}")
+def _one(database: Connection, query: str, *values: object) -> Any:
+    return (database.execute(query, values).fetchall() or [[None]])[0][0]
+
+
+def _last_id(database: Connection, table: str) -> int:
+    return int(_one(database, f"SELECT max(id) FROM {table}") or 0)
+
+
+def _status(database: Connection) -> SpoolStatus:
+    import sqlite3
+
+    reason = "SELECT reason FROM refused ORDER BY id DESC LIMIT 1"
+    found = database.execute(f"SELECT waiting, refused, size, ({reason}) FROM totals").fetchone()
+    if not (found and all(isinstance(total, int) for total in found[:3])):
+        raise sqlite3.DatabaseError("its totals are not numbers")
+    return SpoolStatus(*found)
+
+
+def _select(table: str) -> str:
+    return f"SELECT id, {'reason' if table == 'refused' else 'NULL'}, {_COLUMNS} FROM {table}"
+
+
+def _parse(fields: tuple[Any, ...]) -> Stored | None:
+    """Return None if a value has the wrong type."""
+    key, reason, *row = fields
+    if not all(map(isinstance, row, (str, int | float, int, int, bytes))):
+        return None
+    return Stored(key, Row(*row), None if reason is None else str(reason))
+
+
+def _take_step(rows: Iterable[Stored], count: int = STEP_COUNT) -> list[Stored]:
+    step, size = [], STEP_SIZE
+    for stored in rows:
+        step.append(stored)
+        size, count = size - len(stored.row.packed), count - max(stored.row.count, 1)
+        if size <= 0 or count <= 0:
+            break
+    return step
+
+
+def _read(
+    database: Connection,
+    table: str,
+    after: int = -(2**63),
+    except_for: Collection[str | int] = (),
+    count: int | None = None,
+) -> list[Stored]:
+    import sqlite3
+
+    def parse(fields: tuple[Any, ...]) -> Stored:
+        if stored := _parse(fields):
+            return stored
+        raise sqlite3.DatabaseError(f"row {fields[0]} has a value of the wrong type")
+
+    # The unary plus keeps SQLite from reading a topic such as "7" as a number.
+    marks = ",".join("?" * len(except_for))
+    query = f"{_select(table)} WHERE id > ? AND topic NOT IN ({marks}) AND +id NOT IN ({marks})"
+    values = after, *except_for, *except_for
+    with closing(database.execute(f"{query} ORDER BY id", values)) as cursor:
+        return _take_step(map(parse, cursor), count or STEP_COUNT)
+
+
+def _insert(database: Connection, rows: Iterable[tuple[Row, str | None]]) -> None:
+    """Add each row at the end of those that wait or, if it has a reason, of those refused."""
+    for row, reason in rows:
+        table, values = ("waiting", row) if reason is None else ("refused", (reason, *row))
+        key = max(_last_id(database, table) + 1, time.time_ns() // 1000)
+        database.execute(f"INSERT INTO {table} VALUES (?{',?' * len(values)})", (key, *values))
+
+
+def _delete(database: Connection, table: str, stored: Stored) -> bool:
+    """Delete that very row, and tell whether it was still there."""
+    statement = f"DELETE FROM {table} WHERE id = ? AND checksum = ?"
+    return database.execute(statement, (stored.key, stored.row.checksum)).rowcount > 0
+
+
+def _salvage(path: str, database: Connection) -> None:
+    """Copy some rows, and note how far that got in the same transaction."""
+    if not (found := Database(path).stat()):  # Another process has finished with it.
+        return
+    database.execute("CREATE TABLE IF NOT EXISTS salvaged (source PRIMARY KEY, last_id)")
+    for table in "waiting", "refused":
+        source = f"{os.path.splitext(path)[1]} {table}"
+        after = _one(database, "SELECT last_id FROM salvaged WHERE source = ?", source) or 0
+        with Database(path).connect() as damaged:
+            query = f"{_select(table)} WHERE id > ? ORDER BY id"
+            with closing(
+                spool_salvage.readable_rows(damaged, query, after, found.st_mtime)
+            ) as rows:
+                step = _take_step(filter(None, map(_parse, rows)))
+        if step:
+            _insert(database, ((stored.row, stored.reason) for stored in step))
+            last_id = max(step[-1].key, step[0].key)
+            database.execute("REPLACE INTO salvaged VALUES (?,?)", (source, last_id))
+            return
+    spool_salvage.mark_as_read(path)

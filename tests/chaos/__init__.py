@@ -4,7 +4,7 @@ Run it with ``python -m tests.chaos``; it needs Linux, for ``/proc``. Three nsqd
 run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither,
 that find the nodes through lookupd and reach every server through a relay. The relays to nsqd
 change their delay, jitter and rate throughout. The consumers' jobs are uneven: a few are slow,
-and a few fail once. One publisher has a spool: none of its calls may fail,
+and a few fail once. One publisher has a spool: its calls may fail only while its disk is full,
 and what it spools counts as confirmed.
 
 The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,

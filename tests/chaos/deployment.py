@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from simplensq.testing import Cluster
 from tests.chaos.processes import TIMEOUT, Worker, total_counts
 from tests.chaos.worker import CHANNEL, TOPIC
+from tests.support.disks import small_disk
 from tests.support.paths import Path as NetworkPath
 from tests.support.relay import Relay
 
@@ -18,6 +19,7 @@ SECRET = "chaos"
 FLAGS = ["--mem-queue-size=100"]  # So that there are disk queues to replay after a kill.
 PUBLISHERS = ["snappy", "deflate", None]  # The last has a spool.
 CONSUMERS = ["snappy", "deflate", None]
+SPOOL_DISK = 32 << 20
 COLLAPSE = 8
 """Seconds for which a backlog may fail to shrink, once no fault is left."""
 
@@ -65,6 +67,9 @@ class Deployment:
             node.admin.create_topic(TOPIC)
             node.admin.create_channel(TOPIC, CHANNEL)
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="chaos-")))
+        self.spool = folder / "disk" / "spool.db"
+        self.spool.parent.mkdir()
+        self.has_small_disk = stack.enter_context(small_disk(self.spool.parent, SPOOL_DISK))
 
         def start_worker(role, index, compression, **job):
             client = {
@@ -75,7 +80,7 @@ class Deployment:
                 "client_id": f"{role}{index}",
             }
             if role == "publisher" and index == len(PUBLISHERS) - 1:
-                client["spool"] = str(folder / "spool.db")
+                client["spool"] = str(self.spool)
             arguments = {"role": role, "job": job, "ca_file": cluster.ca_file, "bugs": bugs}
             worker = Worker(f"{role}{index}", folder, capacity, client=client, **arguments)
             stack.callback(worker.kill)

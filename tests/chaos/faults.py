@@ -1,11 +1,14 @@
 """The faults. Each is a context manager: entering breaks something, and leaving fixes it."""
 
+import os
 import signal
 import time
 from contextlib import ExitStack, contextmanager
 
+from simplensq import Client
 from tests.chaos.deployment import topic_stats, wait_until
 from tests.chaos.worker import CHANNEL, TIMERS
+from tests.support.disks import fill
 
 
 @contextmanager
@@ -61,6 +64,22 @@ def long_total_outage(deployment, rng):
     return all_relays_cut(deployment, rng, timeouts=3 * deployment.rate // 2000)
 
 
+@contextmanager
+def outage_with_a_full_disk(deployment, rng):
+    """The spool's disk is filled in mid-outage, and stays full until the spool has drained.
+
+    If the machine does not allow mounting a disk, this is a plain outage.
+    """
+    spool = Client(spool=deployment.spool).spool
+    with all_relays_cut(deployment, rng, timeouts=2):
+        wait_until(lambda: len(spool), "nothing was spooled")
+        filler = deployment.has_small_disk and fill(deployment.spool.parent)
+        yield
+    wait_until(lambda: not len(spool), "the spool did not drain on a full disk")
+    if filler:
+        os.remove(filler)
+
+
 def lookupd_stopped(deployment, rng):
     return _stopped(rng.choice(deployment.cluster.lookupds))
 
@@ -111,7 +130,15 @@ def _restartable_consumer(deployment, rng):
 # The lookupd fault starts first and so ends last, when every nsqd is back to register.
 GROUPS = [
     [lookupd_stopped, all_lookupds_stopped, lookupd_hung],
-    [nsqd_restarted, nsqd_killed, nsqd_frozen, relay_stalled, all_relays_cut, long_total_outage],
+    [
+        nsqd_restarted,
+        nsqd_killed,
+        nsqd_frozen,
+        relay_stalled,
+        all_relays_cut,
+        long_total_outage,
+        outage_with_a_full_disk,
+    ],
     [consumer_stopped, consumer_killed, consumer_frozen],
 ]
 

@@ -57,7 +57,7 @@ def publish(nsq, confirmed, stopwatch, *, first, step, rate, seed):
             with stopwatch.time(call + (WITH_SPOOL if nsq.spool is not None else "")):
                 CALLS[call](nsq, batch)
         except simplensq.PublishError as error:
-            if nsq.spool is not None:
+            if nsq.spool is not None and "its disk is full" not in str(error):
                 raise AssertionError(f"despite the spool: {error}") from error
             unconfirmed = [body for _, body in error.unconfirmed]
             if error.confirmed + len(unconfirmed) > len(batch):

@@ -1,6 +1,10 @@
+import base64
 import json
+import os
+import shutil
 
 from tests.cli.program import tcp
+from tests.producer.test_spool import FORMAT_1
 from tests.support import drain
 
 
@@ -18,6 +22,37 @@ def test_runs_during_an_outage_are_sent_by_the_next_run(run, cluster, topic, tmp
     assert run(*pub, "four") == (b"", "")
     assert sorted(drain(cluster.client(), topic)) == [b"four", b"one", b"three", b"two"]
     assert run("spool", "flush", path, *tcp(cluster)).out.splitlines() == [b"sent: 0"]
+
+
+def test_refused_messages_are_printed_and_discarded(run, make_cluster, topic, tmp_path):
+    path, bodies = tmp_path / "spool.db", [b"x" * 200, b"fine", b"\xff" * 200]
+    cluster = make_cluster(lookupds=0, nsqd_flags=["--max-msg-size=100"])
+    cluster.nsqds[0].stop()
+    with cluster.client(spool=path, timeout=0.02) as nsq:
+        nsq.publish_many(topic, bodies)
+    cluster.nsqds[0].start()
+    assert "2 message(s) were refused" in run("spool", "flush", path, *tcp(cluster), code=4).err
+    cluster.nsqds[0].stop()
+    full = ["pub", topic, "x", "--spool", path, "--spool-limit=400", "--timeout=0.05"]
+    assert "2 of its 2 messages that were refused" in run(*full, *tcp(cluster), code=6).complaint
+    for flags in [], ["--discard"]:
+        text, binary = map(json.loads, run("spool", "refused", path, *flags).out.splitlines())
+        assert (text["topic"], text["body"], "too big" in text["reason"]) == (
+            topic,
+            "x" * 200,
+            True,
+        )
+        assert base64.b64decode(binary["body_base64"]) == bodies[2]
+    assert run("spool", "refused", path).out == b""
+
+
+def test_refused_messages_that_could_not_be_printed_are_not_discarded(start, run, tmp_path):
+    path = shutil.copy(FORMAT_1, tmp_path)
+    reading, writing = os.pipe()
+    os.close(reading)
+    start("spool", "refused", path, "--discard", stdout=writing).finish(code=141)
+    os.close(writing)
+    assert json.loads(run("spool", "status", path, "--json").out)["refused"] == 1
 
 
 def test_a_foreign_file_is_refused(run, tmp_path):

@@ -57,6 +57,19 @@ def test_nonsense_in_mid_stream(sent, match):
             in_background(next, nsq.subscribe("t", "c")).result(10)
 
 
+def test_an_ok_for_a_message_that_is_still_being_sent_confirms_nothing():
+    def serve(sock):
+        sock.recv(65536)
+        sock.sendall(frame(b"{}"))
+        sock.recv(100)
+        sock.sendall(frame(b"OK"))
+        server.closing.wait(10)
+
+    with Server(serve, buffer_size=4096) as server, Client(server.address) as nsq:
+        with pytest.raises(PublishError, match="not been sent yet.*0 confirmed"):
+            nsq.publish_many("t", [bytes(32 << 20)])
+
+
 def test_a_flood_that_expands_a_thousandfold_is_requeued_in_bounded_memory():
     compressor = zlib.compressobj(wbits=-15)
     ok = deflated(frame(b"OK"))

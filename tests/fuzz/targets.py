@@ -22,7 +22,7 @@ from simplensq.consumer.retries import Retries
 from simplensq.dead_letters import FORMAT, unwrap
 from simplensq.net import addresses
 from simplensq.net import connection as net
-from simplensq.producer.spool_file import SpoolFile
+from simplensq.producer.spool_file import Outcome, SpoolFile
 from simplensq.wire import codecs, commands, handshake, names
 from simplensq.wire.stream import Stream
 from simplensq.wire.tls import TLS
@@ -192,17 +192,23 @@ def _read_spool(content):
     found = set()
     with tempfile.TemporaryDirectory() as folder, suppress(SpoolError):
         (path := Path(folder, "spool.db")).write_bytes(content)
-        file = SpoolFile(str(path), limit=1 << 20)
+        file = SpoolFile(str(path), limit=1 << 20, timeout=0)
         try:
             file.check()
         except SpoolError:
             assert path.read_bytes() == content
             raise
+        for _ in range(10):
+            rows = file.oldest()
+            for _, row, _ in rows:
+                for body in row.bodies() or ():
+                    assert commands.pub(row.topic, body, max(row.due, 0)).endswith(body)
+                    found.add((row.topic, body))
+            file.settle(Outcome(stored, None, ()) for stored in rows)
+            file.salvage()
+            if not file.has_work():
+                break
         assert all(type(count) is int for count in file.status()[:3])
-        for row in file.oldest(1 << 20, 1000).values():
-            for body in row.bodies() or ():
-                assert commands.pub(row.topic, body, max(row.due, 0)).endswith(body)
-                found.add((row.topic, body))
     return found
 
 

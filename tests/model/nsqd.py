@@ -216,7 +216,7 @@ class Client:
             self._beats = False
             self._flush(frame(b"OK"))
         elif verb in _WITH_BODY:
-            bodies = _unpack(arguments[0]) if verb == b"MPUB" else arguments
+            bodies = unpack_mpub(arguments[0]) if verb == b"MPUB" else arguments
             self._is_storing = True
             self.world.after(len(bodies) * self.node.seconds_to_store, partial(self._store, bodies))
         elif verb != b"NOP" and (reason := self.node.execute(self, verb, *arguments)):
@@ -230,7 +230,7 @@ class Client:
         self._run_commands()
 
 
-def _unpack(mpub):
+def unpack_mpub(mpub):
     bodies, start = [], 4
     while start < len(mpub):
         end = start + 4 + int.from_bytes(mpub[start : start + 4], "big")

@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import socket
 import sqlite3
 import stat
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from simplensq import AuthError, Client, ConnectError, PublishError, SpoolError
+from simplensq.producer.spool_file import Row, SpoolFile
 from tests.support import (
     direct,
     drain,
@@ -26,24 +26,7 @@ from tests.support import (
 )
 
 FORMAT_1 = Path(__file__).with_name("spool-format-1.db")
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "spool.db"
-
-
-@pytest.fixture
-def nowhere():
-    """An address that refuses connections."""
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{sock.getsockname()[1]}"
-
-
-@pytest.fixture
-def offline(path, nowhere):
-    return lambda **options: Client(nowhere, spool=path, timeout=0.02, **options)
+FIRST_ID = "(SELECT min(id) FROM waiting)"
 
 
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
@@ -153,12 +136,12 @@ def test_a_write_that_fails_loses_nothing_earlier(make_cluster, topic, path, now
     source = """
         import resource, sys, simplensq
         nsq = simplensq.Client(sys.argv[1], spool=sys.argv[2], timeout=0.02)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
         try:
             for number in range(100):
                 nsq.publish(sys.argv[3], b"x" * 10_000)
         except simplensq.PublishError as error:
-            assert "check its disk" in str(error), error
+            assert "disk" in str(error), error
             print(number)
     """
     accepted = int(output_of(python(source, nowhere, path, topic)))
@@ -199,17 +182,10 @@ def execute(path, script):
         (lambda path: path.write_text("my notes"), "not a simplensq spool"),
         (lambda path: path.unlink() or execute(path, "CREATE TABLE t (a)"), "not a simplensq"),
         (lambda path: execute(path, "PRAGMA user_version = 2"), "upgrade simplensq"),
-        (lambda path: os.truncate(path, path.stat().st_size // 2), "damaged"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-8192] + b"\xff" * 8192), "damaged"),
-        (
-            lambda path: path.write_bytes(path.read_bytes().replace(b"AFTER", b"AF\xa0ER")),
-            "damaged",
-        ),
-        (lambda path: execute(path, "UPDATE totals SET waiting = NULL"), "damaged"),
     ],
-    ids=["text", "database", "newer", "cut", "overwritten", "schema", "totals"],
+    ids=["text", "database", "newer"],
 )
-def test_a_file_that_is_not_a_sound_spool_is_left_untouched(path, offline, spoil, match):
+def test_a_foreign_or_newer_file_is_left_untouched(path, offline, spoil, match):
     with offline() as nsq:
         nsq.publish_many("t", numbered(1000, size=100))
     spoil(path)
@@ -217,6 +193,97 @@ def test_a_file_that_is_not_a_sound_spool_is_left_untouched(path, offline, spoil
     with pytest.raises(SpoolError, match=match):
         offline()
     assert path.read_bytes() == before
+
+
+def misplace_a_row(path):
+    """Raise the id of one row, which SQLite writes as a varint of eight bytes."""
+    with closing(sqlite3.connect(path)) as database:
+        (key,) = database.execute("SELECT id FROM waiting LIMIT 1 OFFSET 100").fetchone()
+    varint = bytes((key >> shift & 127) | 128 * (shift > 0) for shift in range(49, -1, -7))
+    assert varint in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(varint, b"\xff" + varint[1:]))
+
+
+def zero_pages(path, *shares):
+    with path.open("r+b") as file:
+        for share in shares:
+            file.seek(int(path.stat().st_size * share) // 4096 * 4096)
+            file.write(bytes(4096))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "least"),
+    [
+        (lambda path: zero_pages(path, 0.3, 0.7), 280),
+        (lambda path: os.truncate(path, path.stat().st_size // 2), 100),
+        (misplace_a_row, 250),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"AFTER", b"AF\xa0ER")), 300),
+        (lambda path: execute(path, "UPDATE totals SET waiting = NULL"), 300),
+        (lambda path: execute(path, f"UPDATE waiting SET count = 'x' WHERE id = {FIRST_ID}"), 299),
+    ],
+    ids=["pages", "cut", "id", "schema", "totals", "types"],
+)
+def test_a_damaged_file_is_kept_and_its_readable_messages_are_sent(
+    make_cluster, topic, path, offline, caplog, monkeypatch, spoil, least
+):
+    bodies = numbered(300, size=500)
+    rows = [Row.of(topic, 0, [body]) for body in bodies]
+    SpoolFile(str(path), limit=1 << 20, timeout=1).append(rows, deadline=0)
+    spoil(path)
+    monkeypatch.setattr("simplensq.producer.spool_file.STEP_SIZE", 20_000)
+    with offline() as nsq:
+        nsq.publish(topic, b"later")
+    with direct(make_cluster(lookupds=0), spool=path) as nsq:
+        nsq.publish(topic, b"new")
+        nsq.spool.flush()
+        arrived = drain(nsq, topic)
+    assert len(set(arrived)) == len(arrived) >= least + 2
+    assert {b"later", b"new"} <= set(arrived) <= {b"later", b"new", *bodies}
+    (kept,) = path.parent.glob("spool.db.*")
+    assert f"kept as {kept}" in caplog.text
+
+
+@pytest.mark.parametrize("cause", ["secret", "tls", "protocol"])
+def test_whatever_prevents_a_connection_is_an_outage(make_cluster, topic, path, caplog, cause):
+    cluster = make_cluster(lookupds=0, auth="right")
+    options, words = {
+        "secret": ({"auth_secret": "wrong"}, "auth_secret"),
+        "tls": ({"tls": True}, "TLS"),
+        "protocol": ({"nsqd": cluster.nsqds[0].http_address}, "HTTP port"),
+    }[cause]
+    for publish in Client.publish, Client.publish_many:
+        with cluster.client(spool=path, **options) as nsq:
+            publish(nsq, topic, b"x" if publish is Client.publish else [b"y"])
+    assert {(it.levelname, words in it.getMessage()) for it in caplog.records} == {
+        ("WARNING", True)
+    }
+    assert cluster.client(spool=path).spool.flush() == 2
+
+
+def test_a_topic_that_is_not_granted_raises_and_is_not_saved(make_cluster, path):
+    nsq = direct(make_cluster(lookupds=0, auth={"secret": ["^granted$"]}), spool=path)
+    for publish in nsq.publish, lambda topic, body: nsq.publish_many(topic, [body]):
+        with pytest.raises(PublishError, match="does not grant"):
+            publish("other", b"x")
+    assert not path.exists()
+
+
+def test_a_tombstoned_topic_keeps_waiting_and_blocks_no_other(make_cluster, topic, path, offline):
+    cluster = make_cluster()
+    node, lookupd = cluster.nsqds[0], cluster.lookupds[0]
+    node.admin.create_topic(topic)
+    eventually(lambda: lookupd.admin.lookup(topic))
+    lookupd.admin.tombstone(topic, node.http_address)
+    with offline() as nsq:
+        nsq.publish_many(topic, numbered(11_000))
+        nsq.publish(f"{topic}.other", b"x")
+    with cluster.client(spool=path) as nsq:
+        nsq.publish(topic, b"new")
+        nsq.publish(f"{topic}.other", b"y")
+        with pytest.raises(PublishError, match="tombstoned"):
+            nsq.spool.flush()
+    assert (nsq.spool.status()[:2], stored(node, f"{topic}.other")) == ((11_001, 0), 2)
+    assert direct(cluster, spool=path).spool.flush() == 11_001
 
 
 def test_a_damaged_body_is_set_aside_and_not_sent(make_cluster, topic, path, offline):
@@ -255,8 +322,8 @@ PUBLISHER = """
             os.write(1, f"{name}-{number}\\n".encode())
 """
 FLUSHER = """
-    import sys, simplensq, simplensq.producer.spool
-    simplensq.producer.spool._STEP_COUNT = 20  # So that a kill can land in any part of a step.
+    import sys, simplensq, simplensq.producer.spool_file
+    simplensq.producer.spool_file.STEP_COUNT = 20  # So a kill can land in any part of a step.
     nsq = simplensq.Client(sys.argv[1], spool=sys.argv[2])
     print("ready", flush=True)
     print(nsq.spool.flush())
@@ -311,9 +378,7 @@ def test_both_sides_of_a_fork_spool(make_cluster, topic, path, nowhere):
     assert direct(cluster, spool=path).spool.flush() == stored(cluster.nsqds[0], topic) == 16
 
 
-def test_an_empty_spool_does_not_load_sqlite(make_cluster, topic, path, offline):
-    with offline() as nsq:
-        nsq.publish(topic, b"x")
+def test_without_a_file_sqlite_is_not_loaded(make_cluster, topic, path):
     source = """
         import sys, simplensq
         with simplensq.Client(sys.argv[1], spool=sys.argv[2]) as nsq:
@@ -321,5 +386,4 @@ def test_an_empty_spool_does_not_load_sqlite(make_cluster, topic, path, offline)
         print("sqlite3" in sys.modules)
     """
     node = make_cluster(lookupds=0).nsqds[0]
-    runs = [output_of(python(source, node.tcp_address, path, topic)) for _ in range(2)]
-    assert (runs, stored(node, topic)) == (["True\n", "False\n"], 3)
+    assert output_of(python(source, node.tcp_address, path, topic)) == "False\n"
