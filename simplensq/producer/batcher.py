@@ -28,6 +28,7 @@ _SPOOLED_ROW = 1 << 17  # Bytes in one row of the spool, which is rewritten whol
 _SPOOLED_AT_ONCE = 8  # Rows in one transaction.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
 _LEAST_SIZE = 256  # A message counts for at least so many bytes, as each costs nsqd some time.
+_BODY_MARGIN = 1.25  # A body is unusual only if it is so much larger than the last unusual one.
 _BATCHES_IN_TIMEOUT = 16  # Batches are sized so that this many are confirmed within the timeout.
 _SMALL_BATCHES = (
     4  # Replies are read whenever this many are due, until batches are at their largest.
@@ -170,7 +171,16 @@ class Batcher:
             connection.batch_size = 0
         most = 1 if delay else self._choose_count(len(bodies) - start, connection)
         size = min(connection.batch_size, self._pool.max_batch_size)
-        batch = _Batch(topic, delay, _cut(bodies[start : start + most], size))
+        some, largest = _cut(bodies[start : start + most], size)
+        # nsqd resets a connection to refuse a body, which can destroy the replies before it.
+        if largest > connection.usual_body:
+            connection.usual_body, place = largest * _BODY_MARGIN, len(self._queue)
+            while connection in self._pending:
+                self._advance(connection)
+            if connection.closed or len(self._queue) > place:  # Earlier batches have failed.
+                self._queue.insert(len(self._queue) - place, (whole, start))
+                return
+        batch = _Batch(topic, delay, some)
         if (start := start + len(batch.bodies)) < len(bodies):
             self._queue.appendleft((whole, start))
 
@@ -310,7 +320,7 @@ class Batcher:
             rows: list[Sequence[bytes]] = []
             end = start
             while end < len(bodies) and len(rows) < _SPOOLED_AT_ONCE:
-                rows.append(_cut(bodies[end : end + _MAX_BATCH_COUNT], _SPOOLED_ROW))
+                rows.append(_cut(bodies[end : end + _MAX_BATCH_COUNT], _SPOOLED_ROW)[0])
                 end += len(rows[-1])
             try:
                 spool.keep(topic, delay, rows, cause, self._call.deadline)
@@ -329,9 +339,11 @@ class Batcher:
             self.cause = error
 
 
-def _cut(bodies: Sequence[bytes], limit: int) -> Sequence[bytes]:
-    """Return the first bodies, at least one, that fit in about ``limit`` bytes."""
+def _cut(bodies: Sequence[bytes], limit: int) -> tuple[Sequence[bytes], int]:
+    """Return the first bodies that fit in ``limit`` bytes, at least one, and the largest size."""
     bodies = bodies[: max(1, (limit - 4) // (len(bodies[0]) + 4))]  # Often the only cut needed.
-    while len(bodies) > 1 and (size := commands.mpub_size(bodies)) > limit:
+    while 4 + (4 + (largest := max(map(len, bodies)))) * len(bodies) > limit:
+        if len(bodies) == 1 or (size := commands.mpub_size(bodies)) <= limit:
+            break
         bodies = bodies[: max(1, len(bodies) * limit // size)]
-    return bodies
+    return bodies, largest

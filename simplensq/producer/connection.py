@@ -21,6 +21,7 @@ TICK = 0.05
 _READ_SIZE = 448  # Replies are short, and Python allocates fastest below 512 bytes.
 _FIRST_BATCH = 1 << 12  # Bytes. That is an eighth of a second at 256 kbit/s.
 _BATCH_GROWTH = 4
+_SMALL_BODY = 512
 
 
 class Connection:
@@ -38,6 +39,8 @@ class Connection:
         """The commands whose replies are due."""
         self.batch_size = _FIRST_BATCH
         """The bytes that it has shown to get confirmed in a small part of the timeout."""
+        self.usual_body: float = _SMALL_BODY
+        """nsqd is not expected to refuse a body of up to this many bytes."""
         self.progress_at = monotonic()
         self._waiting_since = self.progress_at
         self._last_wait = 0.0

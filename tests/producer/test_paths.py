@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError, PublishError
+from simplensq.producer.connection import Connection
 from tests.model import seeds
 from tests.model.producers import make_producer
 from tests.model.world import World
@@ -114,6 +115,21 @@ def test_one_publish_may_use_its_whole_timeout_and_no_more(make_world, size, is_
         assert not is_confirmed
     assert world.now - began < 5.1
     assert publishes(world)[bytes(size)] == is_confirmed
+
+
+def test_an_unusually_large_body_waits_until_no_reply_is_due(make_world, monkeypatch):
+    """nsqd may refuse it with a reset, and replies that were lost so would cause duplicates."""
+
+    def note_and_start(connection, command, now):
+        if large in command:
+            due.append(connection.unconfirmed)
+        start(connection, command, now)
+
+    world, large, due, start = make_world(round_trip=0.08), bytes(2000), [], Connection.start
+    monkeypatch.setattr(Connection, "start", note_and_start)
+    bodies = [*numbered(1000), large, b"last"]
+    make_producer(world).publish_many("t", bodies)
+    assert (due, list(world.nodes[0].publishes)) == ([0], bodies)
 
 
 def test_a_slow_handshake_is_not_cut_short_to_leave_time_for_other_nodes(make_world):
