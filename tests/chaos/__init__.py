@@ -1,16 +1,16 @@
 """Numbered messages cross a cluster under faults, and a verdict says whether any was lost.
 
 Run it with ``python -m tests.chaos``; it needs Linux, for ``/proc``. Three nsqd and two nsqlookupd
-run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither,
-that find the nodes through lookupd and reach every server through a relay. The relays to nsqd
-change their delay, jitter and rate throughout. The consumers' jobs are uneven: a few are slow,
-and a few fail once. One publisher has a spool: its calls may fail only while its disk is full,
-and what it spools counts as confirmed.
+run with TLS and AUTH. Publishers and consumers are processes, with snappy, deflate or neither, that
+find the nodes through lookupd and reach every server through a relay. The relays to nsqd change
+their delay, jitter and rate throughout. The consumers' jobs are uneven: a few are slow, and a few
+fail once. One publisher has a spool: its calls may fail only while its disk is full, and what it
+spools counts as confirmed.
 
 The run is a series of episodes. Each has three faults at once (of lookupd, of nsqd or the network,
-and of a consumer), then ends them and times the recovery. A backlog that then does not shrink fails
-the run. The seed determines the faults, their targets and their lengths; which messages each one
-hits is up to the scheduler.
+and of a consumer), then ends them and times the recovery. A backlog that is then worked off slowly
+fails the run. The seed determines the faults, their targets and their lengths; which messages each
+one hits is up to the scheduler.
 
 nsqd 1.3.0 can lose messages by itself, in two ways that are kept out of the verdict:
 

@@ -21,7 +21,7 @@ PUBLISHERS = ["snappy", "deflate", None]  # The last has a spool.
 CONSUMERS = ["snappy", "deflate", None]
 SPOOL_DISK = 32 << 20
 COLLAPSE = 8
-"""Seconds for which a backlog may fail to shrink, once no fault is left."""
+"""Seconds for which a node with a backlog may deliver less than half of what it is offered."""
 
 
 class FaultyRelay(Relay):
@@ -144,20 +144,26 @@ class Deployment:
         return publishing, consuming
 
     def await_catching_up(self):
-        """Return the seconds until the nodes hold less than a second of messages."""
-        began = shrank_at = time.monotonic()
-        least = math.inf
-        while (backlog := self._count_waiting()) > self.rate:
-            if backlog < 0.9 * least:
-                least, shrank_at = backlog, time.monotonic()
-            if time.monotonic() > shrank_at + COLLAPSE:
-                raise TimeoutError(f"throughput stayed collapsed, with {backlog:,} waiting")
+        """Return the seconds until no node holds more than a second of its share of messages."""
+        began, share = time.monotonic(), self.rate / len(self.cluster.nsqds)
+        marks = {}  # For each node that is behind: a time, and what it had delivered by then.
+        while True:
+            now = time.monotonic()
+            for node in self.cluster.nsqds:
+                channel = topic_stats(node).channel(CHANNEL)
+                delivered = channel.message_count - channel.depth
+                since, before = marks.setdefault(node, (now, delivered))
+                if channel.depth <= share:
+                    del marks[node]
+                elif now > since + COLLAPSE:
+                    if (rate := (delivered - before) / (now - since)) < share / 2:
+                        raise TimeoutError(f"throughput stayed collapsed, at {rate:.0f} a second")
+                    marks[node] = now, delivered
+            if not marks:
+                return now - began
+            if now > began + 4 * TIMEOUT:
+                raise TimeoutError("throughput stayed collapsed, as the consumers never caught up")
             time.sleep(0.05)
-        return time.monotonic() - began
-
-    def _count_waiting(self):
-        topics = map(topic_stats, self.cluster.nsqds)
-        return sum(topic.depth + topic.channel(CHANNEL).depth for topic in topics)
 
     def is_drained(self):
         for topic in map(topic_stats, self.cluster.nsqds):
