@@ -28,7 +28,6 @@ _SPOOLED_ROW = 1 << 17  # Bytes in one row of the spool, which is rewritten whol
 _SPOOLED_AT_ONCE = 8  # Rows in one transaction.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
 _LEAST_SIZE = 256  # A message counts for at least so many bytes, as each costs nsqd some time.
-_BODY_MARGIN = 1.25  # A body is unusual only if it is so much larger than the last unusual one.
 _BATCHES_IN_TIMEOUT = 16  # Batches are sized so that this many are confirmed within the timeout.
 _SMALL_BATCHES = (
     4  # Replies are read whenever this many are due, until batches are at their largest.
@@ -172,19 +171,18 @@ class Batcher:
         most = 1 if delay else self._choose_count(len(bodies) - start, connection)
         size = min(connection.batch_size, self._pool.max_batch_size)
         some, largest = _cut(bodies[start : start + most], size)
-        # nsqd resets a connection to refuse a body, which can destroy the replies before it.
-        if largest > connection.usual_body:
-            connection.usual_body, place = largest * _BODY_MARGIN, len(self._queue)
+        batch = _Batch(topic, delay, some)
+        command = batch.encode()
+        if connection.is_unusual(largest, len(command)):
+            place = len(self._queue)
             while connection in self._pending:
                 self._advance(connection)
             if connection.closed or len(self._queue) > place:  # Earlier batches have failed.
                 self._queue.insert(len(self._queue) - place, (whole, start))
                 return
-        batch = _Batch(topic, delay, some)
         if (start := start + len(batch.bodies)) < len(bodies):
             self._queue.appendleft((whole, start))
 
-        command = batch.encode()
         sent = _Sent(batch, max(len(command), _LEAST_SIZE * len(batch.bodies)))
         self._pending.setdefault(connection, deque()).append(sent)
         self._pending_size += sent.size

@@ -21,7 +21,8 @@ TICK = 0.05
 _READ_SIZE = 448  # Replies are short, and Python allocates fastest below 512 bytes.
 _FIRST_BATCH = 1 << 12  # Bytes. That is an eighth of a second at 256 kbit/s.
 _BATCH_GROWTH = 4
-_SMALL_BODY = 512
+_SMALL = 512.0  # Bytes that no nsqd is expected to refuse.
+_MARGIN = 1.25  # A size is unusual only if it is so much larger than the last unusual one.
 
 
 class Connection:
@@ -39,8 +40,7 @@ class Connection:
         """The commands whose replies are due."""
         self.batch_size = _FIRST_BATCH
         """The bytes that it has shown to get confirmed in a small part of the timeout."""
-        self.usual_body: float = _SMALL_BODY
-        """nsqd is not expected to refuse a body of up to this many bytes."""
+        self._usual_body = self._usual_command = _SMALL
         self.progress_at = monotonic()
         self._waiting_since = self.progress_at
         self._last_wait = 0.0
@@ -52,6 +52,20 @@ class Connection:
         if not self.unconfirmed:
             self.progress_at = self._waiting_since = now
         self.unconfirmed += 1
+
+    def is_unusual(self, body_size: int, command_size: int) -> bool:
+        """Tell whether a command should wait for the replies that are due, and note its sizes.
+
+        nsqd resets a connection to refuse what is too large, which can destroy those replies.
+        Its limit on a whole batch is seldom low, so that is not worth a long round trip.
+        """
+        is_near = self._transport.round_trip < TICK
+        if body_size <= self._usual_body and not (is_near and command_size > self._usual_command):
+            return False
+        if body_size > self._usual_body:
+            self._usual_body = body_size * _MARGIN
+        self._usual_command = max(self._usual_command, command_size * _MARGIN)
+        return True
 
     def advance(self) -> None:
         """Write if there is output, and else read. Either waits for a tick at most."""

@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from simplensq import process, threads
@@ -185,7 +185,8 @@ class Database:
         with _access.lock, self.explained():
             try:
                 connection = sqlite3.connect(self.path, timeout=0, isolation_level=None)
-                with closing(connection) as database:
+                with closing(connection) as database, ExitStack() as ending:
+                    ending.callback(database.rollback)  # A cursor in a traceback would keep a lock.
                     yield database
             except (sqlite3.OperationalError, sqlite3.DataError) as error:
                 raise self._classify(str(error)) from error

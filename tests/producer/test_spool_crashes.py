@@ -94,7 +94,8 @@ def test_each_commit_asks_sqlite_for_a_full_sync(offline, monkeypatch):
     class Watched(sqlite3.Connection):
         def commit(self):
             pragmas = ("synchronous", "fullfsync", "journal_mode")
-            settings.append([self.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas])
+            if self.in_transaction and self.total_changes:
+                settings.append([self.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas])
             super().commit()
 
     settings = []

@@ -49,6 +49,7 @@ def locked(path, how):
         other.execute(how)
         other.execute("SELECT * FROM waiting").fetchall()
         yield
+        other.rollback()
 
 
 @pytest.mark.parametrize("count", [1, 100])
