@@ -13,6 +13,7 @@ from simplensq.consumer.in_flight import InFlight
 from tests.model import seeds
 from tests.model.consumers import Killed, Process
 from tests.model.world import World
+from tests.support.paths import Path
 
 SEEDS = seeds(12)
 few_seeds = pytest.mark.parametrize("world", seeds(5), indirect=True)  # These tests are slow.
@@ -171,6 +172,31 @@ def test_only_a_message_that_kills_its_process_is_given_up(world, patience):
     assert world.run(200 * patience, world.is_all_done)
     assert set(world.dead_letters) == killers
     assert all(world.tries[body] <= 2 * most + 2 for body in killers)
+
+
+@pytest.mark.parametrize("far", [0, 1])
+def test_a_far_nodes_message_is_not_given_up_for_a_near_one_that_kills(monkeypatch, far):
+    def job(body):
+        if body == b"0":
+            raise Killed
+        return 0, True
+
+    world = World(monkeypatch, nodes=2, msg_timeout=5)
+    world.nodes[far].link.path = Path(0.2)
+    for _ in range(5):  # Each new process is waiting on both nodes when both messages come back.
+        process = Process(world, job, workers=4, max_attempts=1)
+        for node in world.nodes:
+            node.is_paused = True
+        if not world.published:
+            world.publish(1, node=1 - far)
+            world.publish(1, node=far)
+        world.run(7)
+        for node in world.nodes:
+            node.is_paused = False
+            node.deliver()
+        world.run(1)
+        process.kill()
+    assert (world.dead_letters, list(world.done)) == ([b"0"], [b"1"])
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9, 1])

@@ -42,6 +42,7 @@ class Nsqd:
     seconds_to_store: float = 0
     """How long it takes over each message that is published to it."""
     is_up: bool = True
+    is_paused: bool = False
     is_disk_full: bool = False
     queue: deque = field(default_factory=deque)
     in_flight: dict = field(default_factory=dict)
@@ -66,7 +67,11 @@ class Nsqd:
         self.world.after(0, self.deliver)
 
     def deliver(self):
-        while self.queue and (ready := [each for each in self.clients if each.is_ready]):
+        while (
+            self.queue
+            and not self.is_paused
+            and (ready := [each for each in self.clients if each.is_ready])
+        ):
             client = min(ready, key=lambda each: each.served)
             message = self.queue.popleft()
             message.attempts += 1
