@@ -394,9 +394,13 @@ def _salvage(path: str, database: Connection) -> None:
                 spool_salvage.readable_rows(damaged, query, after, found.st_mtime)
             ) as rows:
                 step = _take_step(filter(None, map(_parse, rows)))
+                has_more = next(rows, None) is not None
         if step:
             _insert(database, ((stored.row, stored.reason) for stored in step))
+            # Ids may be damaged too, and the next step must begin further on whatever they are.
             last_id = max(step[-1].key, step[0].key)
+            if not has_more or last_id <= after:
+                last_id = spool_salvage.LAST_ID
             database.execute("REPLACE INTO salvaged VALUES (?,?)", (source, last_id))
             return
     spool_salvage.mark_as_read(path)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 _UNREAD, _READ = ".salvaging-", ".damaged-"
-_LAST_ID = 2**63 - 1
+LAST_ID = 2**63 - 1
 _CLOCK_STEP = 10_000  # Microseconds by which a file's time may lag the clock.
 
 
@@ -93,8 +93,8 @@ def readable_rows(
 def _ids_to_try(after: int, latest: int) -> list[int]:
     """Return ids from ``after`` on, which lie close together near it and near ``latest``."""
     distances = {int(1.1**power) for power in range(458)}
-    ids = {after, _LAST_ID, *(after + d for d in distances), *(latest - d for d in distances)}
-    return sorted(each for each in ids if after <= each <= _LAST_ID)
+    ids = {after, LAST_ID, *(after + d for d in distances), *(latest - d for d in distances)}
+    return sorted(each for each in ids if after <= each <= LAST_ID)
 
 
 @contextmanager
