@@ -254,11 +254,8 @@ class InFlight:
 
     def _review_passed(self, now: float, readers: list[Reader], msg_timeout: float) -> None:
         """Find the messages that the loop has moved on from. There can be millions."""
-        is_held, passed, keep_alive = (
-            self._held.messages.__contains__,
-            self._passed,
-            self.keep_alive,
-        )
+        is_held = self._held.messages.__contains__
+        passed, keep_alive = self._passed, self.keep_alive
         for key in [*filterfalse(is_held, passed)]:
             if key not in self._held.expired:
                 keep_alive.acknowledged(now, self._adopted.get(key, passed.pop(key).received_at))

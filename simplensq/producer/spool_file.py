@@ -176,12 +176,13 @@ class SpoolFile:
 
         def append(database: Connection) -> None:
             if (status := _status(database)).size + size > self._limit:
-                raise self._database.error(
-                    f"it is full; raise spool_limit, now {self._limit} bytes"
-                    + f", or discard the {status.refused} of its {status.refused + status.waiting} "
-                    "messages that were refused: see 'simplensq spool refused'"
-                    * bool(status.refused)
-                )
+                reason = f"it is full; raise spool_limit, now {self._limit} bytes"
+                if status.refused:
+                    reason += (
+                        f", or discard the {status.refused} of its {sum(status[:2])} messages "
+                        "that were refused: see 'simplensq spool refused'"
+                    )
+                raise self._database.error(reason)
             _insert(database, ((row, None) for row in rows))
 
         self._recovering(self._database.change, append, max(deadline, monotonic() + _LEAST_WAIT))
