@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.environments import BUILD, PEERS
-from simplensq.version import __version__
+from simplensq._version import __version__
 
 FULL_RUN = BUILD / "results.json"
 PARTIAL_RUN = BUILD / "partial.json"

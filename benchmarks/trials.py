@@ -22,7 +22,7 @@ from benchmarks.processes import POLL_INTERVAL, Child
 from benchmarks.routes import settling_time
 from benchmarks.servers import Servers
 from benchmarks.usage import count_threads, cpu_seconds
-from simplensq.producer.spool_file import SpoolFile
+from simplensq._producer.spool_file import SpoolFile
 
 Figures = dict[str, float]
 

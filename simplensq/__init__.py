@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from simplensq import lazy
+from simplensq._producer.pipeline import Pipeline
+from simplensq._runtime import lazy
+from simplensq._version import __version__
 from simplensq.backoff import Backoff
 from simplensq.client import Client
 from simplensq.errors import (
@@ -21,28 +23,26 @@ from simplensq.errors import (
 )
 from simplensq.events import Event
 from simplensq.message import Batch, Message
-from simplensq.producer.pipeline import Pipeline
-from simplensq.version import __version__
 
 # A program that publishes once and exits should not wait for these to load.
 if TYPE_CHECKING:
+    from simplensq._consumer.stats import NodeStats, Stats
+    from simplensq._producer.spool import Spool
+    from simplensq._producer.spool_file import SpoolStatus
     from simplensq.bus import Bus
-    from simplensq.consumer.stats import NodeStats, Stats
-    from simplensq.consumer.subscription import Subscription
     from simplensq.dead_letters import DeadLetterTopic
-    from simplensq.producer.spool import Spool
-    from simplensq.producer.spool_file import SpoolStatus
+    from simplensq.subscription import Subscription
 else:
     lazy.export(
         __name__,
         {
             "Bus": "bus",
             "DeadLetterTopic": "dead_letters",
-            "NodeStats": "consumer.stats",
-            "Spool": "producer.spool",
-            "SpoolStatus": "producer.spool_file",
-            "Stats": "consumer.stats",
-            "Subscription": "consumer.subscription",
+            "NodeStats": "_consumer.stats",
+            "Spool": "_producer.spool",
+            "SpoolStatus": "_producer.spool_file",
+            "Stats": "_consumer.stats",
+            "Subscription": "subscription",
         },
     )
 

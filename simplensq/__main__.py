@@ -2,7 +2,7 @@
 
 import sys
 
-from simplensq.cli import main
+from simplensq._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

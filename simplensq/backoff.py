@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from simplensq import checks
+from simplensq._runtime import checks
 
 _GROWTH = 1.5
 

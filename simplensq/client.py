@@ -9,17 +9,11 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from simplensq import checks, process
-from simplensq.backoff import Backoff
-from simplensq.clock import monotonic
-from simplensq.consumer.acks import Ack, Action, Held
-from simplensq.consumer.ioloop import IOLoop
-from simplensq.errors import NSQError, SpoolError
-from simplensq.events import Event, Events
-from simplensq.message import Message, check_requeue
-from simplensq.net.addresses import Address
-from simplensq.net.dialer import Dialer
-from simplensq.producer.arguments import (
+from simplensq._consumer.acks import Held
+from simplensq._consumer.ioloop import IOLoop
+from simplensq._net.addresses import Address
+from simplensq._net.dialer import Dialer
+from simplensq._producer.arguments import (
     Body,
     check_bodies,
     check_body,
@@ -27,21 +21,28 @@ from simplensq.producer.arguments import (
     check_iterable,
     check_topic,
 )
-from simplensq.producer.batcher import Batcher, unconfirmed_error
-from simplensq.producer.pipeline import Pipeline
-from simplensq.producer.pool import Call, Pool
-from simplensq.settings import SPOOL_LIMIT, Compression, Settings, Strategy, add_environment
-from simplensq.wire import commands
+from simplensq._producer.batcher import Batcher, unconfirmed_error
+from simplensq._producer.pipeline import Pipeline
+from simplensq._producer.pool import Call, Pool
+from simplensq._runtime import checks, hooks
+from simplensq._runtime.clock import monotonic
+from simplensq._settings import SPOOL_LIMIT, Compression, Settings, Strategy, add_environment
+from simplensq._wire import commands
+from simplensq.backoff import Backoff
+from simplensq.errors import NSQError, SpoolError
+from simplensq.events import Event, Events
+from simplensq.message import Message, check_requeue
 
 if TYPE_CHECKING:
     import ssl
+    from datetime import timedelta
 
+    from simplensq._consumer.consumer import Consumer, Shared
+    from simplensq._producer.spool import Spool
+    from simplensq._telemetry import Telemetry
     from simplensq.admin import ClusterAdmin
-    from simplensq.consumer.consumer import Consumer, Shared
-    from simplensq.consumer.subscription import Subscription
     from simplensq.dead_letters import DeadLetterTopic
-    from simplensq.producer.spool import Spool
-    from simplensq.telemetry import Telemetry
+    from simplensq.subscription import Subscription
 
 _State = tuple[Settings, Callable[[Event], object] | None]
 
@@ -145,21 +146,20 @@ class Client:
         self._pool = Pool(dialer)
         self._ioloop = ioloop
         self._held = Held(ioloop)
-        self._held_messages = self._held.messages
         self._shared: list[Shared] = []
-        self._consumers: process.Registry[Consumer] = process.Registry()
-        self._pipelines: process.Registry[Pipeline] = process.Registry()
+        self._consumers: hooks.Registry[Consumer] = hooks.Registry()
+        self._pipelines: hooks.Registry[Pipeline] = hooks.Registry()
         self._closed = False
         self._telemetry: Telemetry | None = None
         if dialer.settings.telemetry:
-            from simplensq.telemetry import Telemetry
+            from simplensq._telemetry import Telemetry
 
             self._telemetry = Telemetry()
         self._count_sent = self._telemetry.count_sent if self._telemetry else None
         self._spool: Spool | None = None
         if path := dialer.settings.spool:
-            from simplensq.producer.spool import Spool
-            from simplensq.producer.spool_file import SpoolFile
+            from simplensq._producer.spool import Spool
+            from simplensq._producer.spool_file import SpoolFile
 
             file = SpoolFile(path, dialer.settings.spool_limit, dialer.settings.timeout)
             self._spool = Spool(file, self._pool, dialer.events, self._count_sent)
@@ -228,7 +228,7 @@ class Client:
         The spool is sent for as long as nodes confirm, and the rest stays in its file.
         Raises :class:`PublishError` if a pipeline had messages that could not be confirmed.
         """
-        process.check_fork()
+        hooks.check_fork()
         self._closed = True
         with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
             steps.callback(self._dialer.events.flush)
@@ -242,17 +242,17 @@ class Client:
                 steps.callback(pipeline.flush)
 
     def publish(
-        self, topic: str, body: Body, *, delay: float = 0, timeout: float | None = None
+        self, topic: str, body: Body, *, delay: float | timedelta = 0, timeout: float | None = None
     ) -> None:
         """Return once an nsqd has confirmed the message, or raise :class:`PublishError`.
 
         With a spool, a message that an outage holds up is saved there, and the call returns.
 
         :param body: Bytes, or a ``str`` to send as UTF-8. It may not be empty.
-        :param delay: Seconds before consumers get it.
+        :param delay: How long consumers must wait for it, in seconds or as a ``timedelta``.
         :param timeout: Takes the place of the client's timeout for this call.
         """
-        process.check_fork()
+        hooks.check_fork()
         topic, body, delay = check_topic(topic), check_body(body), check_delay(delay)
         timeout = self._pool.timeout if timeout is None else checks.timeout("timeout", timeout)
         if self._telemetry is None:
@@ -281,7 +281,12 @@ class Client:
             raise unconfirmed_error(error, 0, [(topic, body)]) from error
 
     def publish_many(
-        self, topic: str, bodies: Iterable[Body], *, delay: float = 0, timeout: float | None = None
+        self,
+        topic: str,
+        bodies: Iterable[Body],
+        *,
+        delay: float | timedelta = 0,
+        timeout: float | None = None,
     ) -> int:
         """Publish in batches spread over the nodes, and return the count. It is not atomic.
 
@@ -291,7 +296,7 @@ class Client:
 
         :param timeout: The seconds allowed with no progress, in place of the client's.
         """
-        process.check_fork()
+        hooks.check_fork()
         topic, delay = check_topic(topic), check_delay(delay)
         check_iterable(bodies)
         if timeout is not None:
@@ -325,13 +330,19 @@ class Client:
         *,
         limit: int | None = None,
         idle_timeout: float | None = None,
+        duration: float | None = None,
+        connect_timeout: float | None = None,
         max_in_flight: int = 2500,
         rate: float | None = None,
         auto_touch: bool = True,
         backoff: Backoff | None = _MESSAGE_BACKOFF,
         max_attempts: int | None = None,
         dead_letter: str | DeadLetterTopic | Callable[[Message], object] | None = None,
-        retry_delay: Backoff | Callable[[Message], float] | None = None,
+        retry_delay: float
+        | timedelta
+        | Backoff
+        | Callable[[Message], float | timedelta]
+        | None = None,
         dedupe: bool | Callable[[Message], Hashable] = False,
         sample_rate: int = 0,
         all_nodes: bool = False,
@@ -339,7 +350,7 @@ class Client:
     ) -> Subscription:
         """Subscribe to a channel. No message is fetched until you loop over the result.
 
-        It raises an error if no server can be reached within the timeout, or if every node refuses.
+        It raises an error if no server can be reached in time, or if every node refuses.
         If lookupd does not know the topic yet, the loop waits for it.
 
         :param topic: A name or several. With lookupd, also a pattern over dot-separated names:
@@ -347,6 +358,10 @@ class Client:
         :param limit: End the loop after this many messages, and fetch no more than that.
         :param idle_timeout: End the loop when the queue has been empty for this long. If some
             node could not be checked, raise :class:`ConnectError` instead.
+        :param duration: End the loop this many seconds after it began, as :meth:`Subscription.stop`
+            does.
+        :param connect_timeout: How long to wait here for a first server. The default is the
+            client's ``timeout``, and ``math.inf`` is for ever.
         :param max_in_flight: The most unacknowledged messages, over all nodes.
         :param rate: The most messages a second, evenly spaced, over all the loops and workers of
             this subscription. The others stay in nsqd.
@@ -358,9 +373,9 @@ class Client:
         :param dead_letter: Where a message goes if it is rejected or reaches ``max_attempts``: a
             :class:`DeadLetterTopic`, the name of a topic for the body alone, or a function of the
             message. The message is finished once that has succeeded.
-        :param retry_delay: How long a failed message waits: a :class:`Backoff`, or a function from
-            the message to seconds. The default is about one second, multiplied by 1.5 for each
-            later attempt, up to ten minutes.
+        :param retry_delay: How long a failed message waits: seconds or a ``timedelta``, a function
+            from the message to either, or a :class:`Backoff`. The default is about one second,
+            multiplied by 1.5 for each later attempt, up to ten minutes.
         :param dedupe: Finish and skip repeats of recently finished messages. ``True`` compares
             ids; a function of the message gives another key, or ``None`` for no key.
         :param sample_rate: The percentage to receive. nsqd discards the rest, for the whole
@@ -371,19 +386,36 @@ class Client:
             to subscribe there, on a thread of its own. If it raises :class:`BacklogError`, the
             node is left out until a later attempt.
         """
-        arguments = SimpleNamespace(**locals())
         # Imported here, so that a program that only publishes starts sooner.
-        from simplensq.consumer.consumer import Consumer, Shared
-        from simplensq.consumer.options import Options
-        from simplensq.consumer.subscription import Subscription
+        from simplensq._consumer.consumer import Consumer, Shared
+        from simplensq._consumer.options import Options
+        from simplensq.subscription import Subscription
 
-        options = Options(arguments)
+        options = Options(
+            topic,
+            channel,
+            limit=limit,
+            idle_timeout=idle_timeout,
+            duration=duration,
+            connect_timeout=connect_timeout,
+            max_in_flight=max_in_flight,
+            rate=rate,
+            auto_touch=auto_touch,
+            backoff=backoff,
+            max_attempts=max_attempts,
+            dead_letter=dead_letter,
+            retry_delay=retry_delay,
+            dedupe=dedupe,
+            sample_rate=sample_rate,
+            all_nodes=all_nodes,
+            before_join=before_join,
+        )
         if options.topics.patterns and not self._dialer.settings.lookupds:
             raise ValueError("a topic pattern needs lookupd, which knows what topics there are")
         if self._closed:
             raise NSQError("the client is closed")
 
-        process.check_fork()
+        hooks.check_fork()
         if not self._shared:  # If several threads each add one, they all use the first.
             self._shared.append(Shared(self._dialer, self._ioloop, self._held))
         observer = self._telemetry.observer(options) if self._telemetry else None
@@ -402,33 +434,19 @@ class Client:
         sent within 50 ms. Only the first finish or requeue counts. If the message is yielded again,
         the id stands for the new delivery.
         """
-        try:
-            # Python handles signals around calls, and there is none until the id has been added.
-            acks = self._held_messages[message_id]._arrival.acks
-            del self._held_messages[message_id]
-        except (KeyError, TypeError):
-            if message := self._held.find(message_id):
-                message.finish()
-            else:
-                self._held.acknowledge_expired(Ack(Action.FINISH, message_id))
-        else:
-            acks.finished.append(message_id)
-            if after_finish := acks.after_finish:
-                after_finish(message_id)
+        self._held.finish(message_id)
 
-    def requeue(self, message_id: str, *, delay: float | None = None, backoff: bool = True) -> None:
+    def requeue(
+        self, message_id: str, *, delay: float | timedelta | None = None, backoff: bool = True
+    ) -> None:
         """Ask nsqd to deliver a message again.
 
-        :param delay: Seconds to wait first. By default, the subscription's ``retry_delay``.
-        :param backoff: Whether this is a failure that should slow the subscription if it recurs.
+        :param delay: How long to wait first. By default, the subscription's ``retry_delay``.
+        :param backoff: Whether this is a failure. Only a failure can slow the subscription or make
+            a dead letter.
         """
-        check_requeue(delay, backoff)
-        if message := self._held.find(message_id):
-            message.requeue(delay=delay, backoff=backoff)
-        else:
-            self._held.acknowledge_expired(Ack(Action.REQUEUE, message_id, delay, backoff))
+        self._held.requeue(message_id, check_requeue(delay, backoff), backoff)
 
     def touch(self, message_id: str) -> None:
         """Restart a message's timeout, up to nsqd's ``--max-msg-timeout`` after its delivery."""
-        if message := self._held.find(message_id):
-            message.touch()
+        self._held.touch(message_id)

@@ -11,10 +11,10 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+from simplensq._runtime.logs import RateLimitedLog
+from simplensq._wire import names
 from simplensq.errors import PublishError, ServerError, describe
-from simplensq.logs import RateLimitedLog
 from simplensq.message import Message
-from simplensq.wire import names
 
 FORMAT = "simplensq.dead_letter"
 VERSION = 1

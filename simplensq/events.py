@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from simplensq import process, threads
-from simplensq.clock import monotonic
+from simplensq._runtime import hooks, tasks
+from simplensq._runtime.clock import monotonic
+from simplensq._runtime.logs import log
 from simplensq.errors import NSQError
-from simplensq.logs import log
 
 Kind = Literal["connected", "disconnected", "reconnected", "error", "closed"]
 
@@ -43,12 +43,12 @@ class Events:
         self.callback = callback
         self._failing_since: dict[object, float] = {}
         self.after_fork()
-        process.reset_after_fork(self)
+        hooks.reset_after_fork(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         self._backlog: deque[Event] = deque(maxlen=_BACKLOG)
-        self._thread: threads.Task | None = None
+        self._thread: tasks.Task | None = None
 
     def emit(self, kind: Kind, address: object, error: NSQError | None = None) -> None:
         log.info("%s: %s", kind, error or address)
@@ -60,7 +60,7 @@ class Events:
             return
         with self._lock:
             self._backlog.append(Event(kind, str(address), error))
-            self._thread = self._thread or threads.Task("events", self._deliver, self.callback)
+            self._thread = self._thread or tasks.Task("events", self._deliver, self.callback)
             try:
                 self._thread.start()
             except RuntimeError as refusal:  # At exit, some Pythons start no thread.

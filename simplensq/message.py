@@ -3,21 +3,47 @@
 from __future__ import annotations
 
 import sys
-from itertools import groupby
-from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from simplensq import checks
+from simplensq._runtime import checks
 from simplensq.errors import Reject
 
 if TYPE_CHECKING:
-    from datetime import datetime
-
-    from simplensq.consumer.in_flight import Arrival
-    from simplensq.consumer.retries import Verdict
+    from datetime import datetime, timedelta
 
 _Self = TypeVar("_Self")
 _ID_DOC = "nsqd's id of 16 characters, then ``@`` and the origin. It is the same on every delivery."
+
+
+class Acknowledger(Protocol):
+    """What takes a message's acknowledgements. It ignores all but the first."""
+
+    def finish(self, message: Message) -> None: ...
+
+    def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
+        """Return False if the message had been acknowledged already."""
+
+    def reject(self, message: Message) -> None: ...
+
+    def touch(self, message: Message) -> None: ...
+
+    def release(self, message: Message) -> None:
+        """Requeue at once, without counting a failure."""
+
+
+class Origin(Protocol):
+    """What a message needs besides its pair. The messages of one read share one."""
+
+    @property
+    def received_at(self) -> float: ...
+
+    @property
+    def acks(self) -> Acknowledger: ...
+
+    def attempts(self, message_id: str) -> int: ...
+
+    def timestamp(self, message_id: str) -> float: ...
 
 
 class _Acknowledgeable:
@@ -58,8 +84,8 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
         ``requeue`` inside an ``except`` block sets it too.
     """
 
-    _arrival: Arrival
-    _verdict: Verdict | None = None  # It is set only where ``max_attempts`` makes a difference.
+    _arrival: Origin
+    _verdict: Any = None  # It is set only where ``max_attempts`` makes a difference.
     _expired = False  # It timed out or lost its connection, and has not been acknowledged.
 
     id = cast(str, property(itemgetter(0), doc=_ID_DOC))
@@ -95,12 +121,11 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
 
     def finish(self) -> None:
         """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
-        self._arrival.acks.finish((self,))
+        self._arrival.acks.finish(self)
 
-    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
+    def requeue(self, *, delay: float | timedelta | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
-        check_requeue(delay, backoff)
-        self._requeue(delay, backoff)
+        self._requeue(check_requeue(delay, backoff), backoff)
 
     def reject(self, reason: str | BaseException = "") -> None:
         """Give up a message that will never work: pass it to ``dead_letter`` now, and finish it.
@@ -150,14 +175,14 @@ class Batch(_Acknowledgeable, list[Message]):
 
     def finish(self) -> None:
         """Finish each message that has not been acknowledged yet."""
-        for acks, messages in groupby(self, attrgetter("_arrival.acks")):
-            acks.finish(messages)
-
-    def requeue(self, *, delay: float | None = None, backoff: bool = True) -> None:
-        """Requeue each message that has not been acknowledged yet. That counts as one failure."""
-        check_requeue(delay, backoff)
         for message in self:
-            if message._requeue(delay, backoff):
+            message._arrival.acks.finish(message)
+
+    def requeue(self, *, delay: float | timedelta | None = None, backoff: bool = True) -> None:
+        """Requeue each message that has not been acknowledged yet. That counts as one failure."""
+        seconds = check_requeue(delay, backoff)
+        for message in self:
+            if message._requeue(seconds, backoff):
                 backoff = False
 
     def _fail(self, error: Exception) -> bool:
@@ -169,7 +194,7 @@ class Batch(_Acknowledgeable, list[Message]):
             message._release()
 
 
-def check_requeue(delay: float | None, backoff: bool) -> None:
-    if delay is not None:
-        checks.seconds("delay", delay)
+def check_requeue(delay: float | timedelta | None, backoff: bool) -> float | None:
+    """Check the arguments of a ``requeue``, and return the delay in seconds."""
     checks.flag("backoff", backoff)
+    return None if delay is None else checks.delay("delay", delay)

@@ -14,9 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
+from simplensq._net import http
+from simplensq.admin import LookupdAdmin, NsqdAdmin
+from simplensq.admin import _answers as answers
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError, TLSError
-from simplensq.net import http
 from tests.support import eventually
 
 PRODUCER = {"broadcast_address": "nsqd.example", "tcp_port": 4150, "http_port": 4151}

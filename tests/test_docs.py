@@ -15,7 +15,7 @@ from urllib.request import urlopen
 import pytest
 
 from simplensq.testing import Cluster
-from simplensq.testing.ports import reserve
+from simplensq.testing._ports import reserve
 from tests.support import drain, eventually, needs_posix
 
 ROOT = Path(__file__).parent.parent

@@ -16,7 +16,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from simplensq.testing.ports import reserve
+from simplensq.testing._ports import reserve
 from tests.support import drain, eventually, needs_posix, numbered, output_of, totals
 from tests.support.compose import project_folder
 

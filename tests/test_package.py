@@ -10,20 +10,23 @@ import pytest
 
 import simplensq.admin
 import simplensq.testing
-from simplensq.cli import failures
+from simplensq._cli import failures
 
 PACKAGE = Path(simplensq.__file__).parent
 LAYERS = [
-    "wire",
-    "net",
+    "_runtime",
+    "_wire",
+    "_net",
     "admin",
-    "lookupd",
-    "producer",
-    "consumer",
+    "_discovery",
+    "_producer",
+    "_consumer",
+    "_workers",
+    "subscription",
     "client",
     "bus",
     "testing",
-    "cli",
+    "_cli",
 ]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): (

@@ -197,7 +197,7 @@ def test_the_bus_is_traced_with_conventional_names_and_no_random_ones(nsq, topic
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "simplensq.telemetry", raising=False)
+    monkeypatch.delitem(sys.modules, "simplensq._telemetry", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(ImportError, match=r"simplensq\[telemetry\]"):
         Client(telemetry=True)

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from simplensq import PublishError, ServerError
-from simplensq.consumer import ioloop
-from simplensq.net import selector
-from simplensq.producer.connection import Connection
-from simplensq.testing import BackendUnavailable, Cluster, backends
+from simplensq._consumer import ioloop
+from simplensq._net import selector
+from simplensq._producer.connection import PubConnection
+from simplensq.testing import BackendUnavailable, Cluster
+from simplensq.testing import _backends as backends
 from tests.support import direct, drain, output_of, python, stored
 from tests.support.server import Server
 
@@ -90,9 +91,9 @@ def test_a_reset_that_is_no_refusal_is_retried(make_cluster, topic, monkeypatch)
         raise ConnectionAbortedError
 
     cluster = make_cluster(lookupds=0)
-    monkeypatch.setattr(Connection, "exchange", reset_once)
+    monkeypatch.setattr(PubConnection, "exchange", reset_once)
     direct(cluster).publish(topic, b"x")
-    assert Connection.exchange is not reset_once  # The reset did happen.
+    assert PubConnection.exchange is not reset_once  # The reset did happen.
     assert stored(cluster.nsqds[0], topic) == 1
 
 

@@ -39,7 +39,7 @@ def telemetry(job: Job, meter: Meter) -> None:
     from opentelemetry import metrics
     from opentelemetry.sdk.metrics import MeterProvider, export
 
-    import simplensq.telemetry  # noqa: F401
+    import simplensq._telemetry  # noqa: F401
 
     with open(os.devnull, "w") as nowhere:
         reader = export.PeriodicExportingMetricReader(

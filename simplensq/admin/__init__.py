@@ -1,7 +1,7 @@
 """The HTTP interfaces of nsqd and nsqlookupd."""
 
-from simplensq.admin.cluster import ClusterAdmin, IncompleteError
-from simplensq.admin.records import (
+from simplensq.admin._cluster import ClusterAdmin, IncompleteError
+from simplensq.admin._records import (
     ChannelStats,
     ClientStats,
     ClusterStats,
@@ -10,7 +10,7 @@ from simplensq.admin.records import (
     Stats,
     TopicStats,
 )
-from simplensq.admin.servers import LookupdAdmin, NsqdAdmin
+from simplensq.admin._servers import LookupdAdmin, NsqdAdmin
 
 __all__ = [
     "ChannelStats",

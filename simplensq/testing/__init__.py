@@ -2,31 +2,31 @@
 
 from typing import TYPE_CHECKING
 
-from simplensq import lazy
+from simplensq._runtime import lazy
 
 if TYPE_CHECKING:
-    from simplensq.testing.auth import AuthRequest, AuthServer, Grant
-    from simplensq.testing.backends import available_backends
-    from simplensq.testing.cluster import Cluster
-    from simplensq.testing.errors import BackendUnavailable, ClusterError
-    from simplensq.testing.messages import make_message
-    from simplensq.testing.node import Node
-    from simplensq.testing.spy import Spy
+    from simplensq.testing._auth import AuthRequest, AuthServer, Grant
+    from simplensq.testing._backends import available_backends
+    from simplensq.testing._cluster import Cluster
+    from simplensq.testing._errors import BackendUnavailable, ClusterError
+    from simplensq.testing._messages import make_message
+    from simplensq.testing._node import Node
+    from simplensq.testing._spy import Spy
 else:
     # pytest imports this package in every run, for the plugin, so each name loads on first use.
     lazy.export(
         __name__,
         {
-            "AuthRequest": "auth",
-            "AuthServer": "auth",
-            "BackendUnavailable": "errors",
-            "Cluster": "cluster",
-            "ClusterError": "errors",
-            "Grant": "auth",
-            "Node": "node",
-            "Spy": "spy",
-            "available_backends": "backends",
-            "make_message": "messages",
+            "AuthRequest": "_auth",
+            "AuthServer": "_auth",
+            "BackendUnavailable": "_errors",
+            "Cluster": "_cluster",
+            "ClusterError": "_errors",
+            "Grant": "_auth",
+            "Node": "_node",
+            "Spy": "_spy",
+            "available_backends": "_backends",
+            "make_message": "_messages",
         },
     )
 

@@ -6,7 +6,7 @@ import threading
 import time
 
 from simplensq import Client, Subscription
-from simplensq.consumer.window_size import WindowSize
+from simplensq._consumer.window_size import WindowSize
 
 
 def finish_unhandled():

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from simplensq.cli.failures import Failure
-from simplensq.cli.input import read_lines
+from simplensq._cli.failures import Failure
+from simplensq._cli.input import read_lines
 
 LINES = ["café", "  padded\t", " ", "a\fb\u2028c\x85d\re", "\ufeffkept"]
 

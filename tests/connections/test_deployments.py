@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 from simplensq import Bus, Client, ConnectError, PublishError, TLSError
+from simplensq._wire.tls import explain_certificate
 from simplensq.admin import LookupdAdmin
-from simplensq.wire.tls import explain_certificate
 from tests.support import direct, drain, eventually, needs_posix, numbered, stored
 from tests.support.relay import Relay
 from tests.support.server import Server
@@ -28,7 +28,7 @@ def dns(monkeypatch):
         return [entry for ip in names.get(host, [host]) for entry in real(ip, *args, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr("simplensq.net.resolver._MAX_AGE", 0.05)
+    monkeypatch.setattr("simplensq._net.resolver._MAX_AGE", 0.05)
     return names
 
 

@@ -309,7 +309,7 @@ def test_limit_is_exact_with_dedupe_and_workers(make_cluster, topic):
 
 
 def test_dedupe_counts_the_bytes_inside_a_key(make_cluster, topic, monkeypatch):
-    monkeypatch.setattr("simplensq.consumer.dedupe.MAX_SIZE", 50_000)
+    monkeypatch.setattr("simplensq._consumer.dedupe.MAX_SIZE", 50_000)
     nsq, bodies = make_cluster().client(), numbered(20, size=10_000)
     nsq.publish_many(topic, [*bodies, bodies[-1], bodies[0]])
     assert drain(nsq, topic, dedupe=lambda held: (held.topic, held.body)) == [*bodies, bodies[0]]

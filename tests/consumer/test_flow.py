@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from simplensq.consumer.prefetch import Prefetch
+from simplensq._consumer.prefetch import Prefetch
 from tests.model.consumers import Process
 from tests.model.nsqd import FLUSH_TIMER, HEARTBEAT
 from tests.model.world import World

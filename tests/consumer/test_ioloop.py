@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 
 from simplensq import Bus, Client, ConnectError, NSQError
-from simplensq.consumer.delivery import Delivery
-from simplensq.net import sockets
+from simplensq._consumer.delivery import Delivery
+from simplensq._net import sockets
 from tests.support import (
     consumers,
     direct,

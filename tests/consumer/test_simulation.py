@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError
-from simplensq.consumer.in_flight import InFlight
+from simplensq._consumer.in_flight import InFlight
 from tests.model import seeds
 from tests.model.consumers import Killed, Process
 from tests.model.world import World

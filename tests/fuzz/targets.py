@@ -10,22 +10,23 @@ from pathlib import Path
 from unittest import mock
 
 from simplensq import Client, NSQError, SpoolError
-from simplensq.admin import LookupdAdmin, NsqdAdmin, answers
-from simplensq.bus import envelope
-from simplensq.consumer.acks import Acks, Held, check_id
-from simplensq.consumer.buffer import Buffer
-from simplensq.consumer.connection import Connection, Target
-from simplensq.consumer.in_flight import InFlight
-from simplensq.consumer.ioloop import IOLoop
-from simplensq.consumer.rdy import Allocator
-from simplensq.consumer.retries import Retries
+from simplensq._consumer.acks import Acks, Held, check_id
+from simplensq._consumer.buffer import Buffer
+from simplensq._consumer.connection import Connection, Target
+from simplensq._consumer.in_flight import InFlight
+from simplensq._consumer.ioloop import IOLoop
+from simplensq._consumer.rdy import Allocator
+from simplensq._consumer.retries import Retries
+from simplensq._net import addresses
+from simplensq._net.transport import Transport
+from simplensq._producer.spool_file import Outcome, SpoolFile
+from simplensq._wire import codecs, commands, handshake, names
+from simplensq._wire.stream import Stream
+from simplensq._wire.tls import TLS
+from simplensq.admin import LookupdAdmin, NsqdAdmin
+from simplensq.admin import _answers as answers
+from simplensq.bus import _envelope as envelope
 from simplensq.dead_letters import FORMAT, unwrap
-from simplensq.net import addresses
-from simplensq.net import connection as net
-from simplensq.producer.spool_file import Outcome, SpoolFile
-from simplensq.wire import codecs, commands, handshake, names
-from simplensq.wire.stream import Stream
-from simplensq.wire.tls import TLS
 from tests.embedded.peer import codec
 from tests.wire.ends import converse, parse, split, tls_contexts
 
@@ -79,7 +80,7 @@ def greeting(data):
 def subscribed(data):
     """Messages and error frames on a subscribed connection, whose user acknowledges each one."""
     target, (ours, theirs) = Target(addresses.tcp("127.0.0.1"), "t"), socket.socketpair()
-    transport = net.Connection(target.address, ours, MAX_MESSAGE_SIZE)
+    transport = Transport(target.address, ours, MAX_MESSAGE_SIZE)
     transport.round_trip = 0.001
     connection, in_flight, held = Connection(target, "c", transport, {}, 0, 5), *_in_flight()
     in_flight._allocator.add(connection.window)

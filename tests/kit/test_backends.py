@@ -43,7 +43,7 @@ def test_a_missing_backend_is_never_replaced(name, reason):
 
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "docker", None)
-    monkeypatch.delitem(sys.modules, "simplensq.testing.backends.docker", raising=False)
+    monkeypatch.delitem(sys.modules, "simplensq.testing._backends.docker", raising=False)
     with pytest.raises(BackendUnavailable, match=r"simplensq\[testing\]"):
         Cluster(backend="docker")
 

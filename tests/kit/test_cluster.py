@@ -8,7 +8,8 @@ import pytest
 import simplensq
 from simplensq.admin import NsqdAdmin
 from simplensq.errors import AuthError, ConnectError
-from simplensq.testing import Cluster, ClusterError, ports
+from simplensq.testing import Cluster, ClusterError
+from simplensq.testing import _ports as ports
 
 
 def listed(lookupd):
@@ -162,7 +163,7 @@ def test_bad_options(options, error):
 def test_an_nsqd_that_is_never_listed_is_named_with_a_useful_log(make_cluster, monkeypatch):
     cluster = make_cluster()
     with monkeypatch.context() as patch:
-        patch.setattr("simplensq.testing.node.TIMEOUT", 0.7)
+        patch.setattr("simplensq.testing._node.TIMEOUT", 0.7)
         patch.setattr(cluster.nsqds[0], "_find_in", lambda listed: None)
         with pytest.raises(
             ClusterError, match="^[^.]*nsqd.* was not listed by .*lookupd"

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from simplensq.testing import BackendUnavailable
-from simplensq.testing.backends import compose_service
+from simplensq.testing._backends import compose_service
 
 
 def container(command, entrypoint=None, published=(4150, 4151), service="queue", env=("P=5000",)):

@@ -7,7 +7,7 @@ import pytest
 from simplensq import ConnectError
 from simplensq.admin import LookupdAdmin
 from simplensq.testing import Cluster
-from simplensq.testing.lookupd_proxy import LookupdProxy
+from simplensq.testing._lookupd_proxy import LookupdProxy
 from tests.support import eventually
 
 

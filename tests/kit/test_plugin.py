@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from simplensq.wire import names
+from simplensq._wire import names
 
 pytest_plugins = ["pytester"]
 
@@ -50,7 +50,7 @@ def test_loading_it_and_printing_the_header_import_nothing_heavy():
     program = """
 import sys, types, pytest
 before = set(sys.modules)
-from simplensq.testing import plugin
+from simplensq.testing import _plugin as plugin
 print(plugin.pytest_report_header(types.SimpleNamespace(getoption={"nsq_backend": "auto"}.get)))
 print(*set(sys.modules) - before)
 """

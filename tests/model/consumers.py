@@ -7,16 +7,15 @@ from functools import partial
 from itertools import repeat
 from types import SimpleNamespace
 
-from simplensq import Client, ConnectError, NSQError
-from simplensq.consumer import subscription
-from simplensq.consumer.acks import Held
-from simplensq.consumer.consumer import Consumer
-from simplensq.consumer.options import Options
-from simplensq.consumer.poller import LookupdPoller
-from simplensq.net.connection import Connection
-from simplensq.wire import commands
-from simplensq.wire.handshake import Terms
-from simplensq.wire.stream import Stream
+from simplensq import Client, ConnectError, NSQError, subscription
+from simplensq._consumer.acks import Held
+from simplensq._consumer.consumer import Consumer
+from simplensq._consumer.options import Options
+from simplensq._consumer.poller import LookupdPoller
+from simplensq._net.transport import Transport
+from simplensq._wire import commands
+from simplensq._wire.handshake import Terms
+from simplensq._wire.stream import Stream
 from tests.model.network import Socket
 
 WAKE_UP = 0.00005  # Seconds for one thread to wake another.
@@ -104,8 +103,7 @@ class Process:
             connector=SimpleNamespace(submit=self._submit),
         )
         defaults = Client.subscribe.__kwdefaults__
-        given = SimpleNamespace(topic="t", channel=channel, **defaults | options)
-        self.consumer = Consumer(Options(given), shared, publish=None)
+        self.consumer = Consumer(Options("t", channel, **defaults | options), shared, publish=None)
         self.consumer.buffer.quorum = workers
         self.subscription = subscription.Subscription(self.consumer)
         for _ in range(workers):
@@ -171,7 +169,7 @@ class Process:
         if not node.is_up:
             raise ConnectError(f"nsqd {address}: connection refused") from ConnectionRefusedError()
         self._sockets.append(Socket(node))
-        connection = Connection(address, self._sockets[-1], 1 << 20)
+        connection = Transport(address, self._sockets[-1], 1 << 20)
         connection.terms = Terms(node.max_rdy, node.msg_timeout)
         connection.round_trip = node.link.path.round_trip
         return connection

@@ -2,9 +2,10 @@
 
 from types import SimpleNamespace
 
-from simplensq import Client, threads
-from simplensq.net import sockets
-from simplensq.producer import pool
+from simplensq import Client
+from simplensq._net import sockets
+from simplensq._producer import pool
+from simplensq._runtime import tasks
 from tests.model.network import Socket
 
 
@@ -21,5 +22,5 @@ def make_producer(world, **options):
     patch = world.monkeypatch.setattr
     patch(sockets, "connect", connect)
     patch(pool, "time", SimpleNamespace(sleep=world.run))
-    patch(threads, "spawn", lambda name, target, *args: target(*args))
+    patch(tasks, "spawn", lambda name, target, *args: target(*args))
     return Client([node.address for node in world.nodes], **options)

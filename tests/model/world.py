@@ -6,8 +6,9 @@ import random
 import sys
 from collections import Counter
 
-from simplensq import backoff, clock
-from simplensq.net import sockets
+from simplensq import backoff
+from simplensq._net import sockets
+from simplensq._runtime import clock
 from tests.model.network import Link, Socket
 from tests.model.nsqd import Nsqd, Stored
 from tests.support.paths import Path

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 
 import simplensq
-from simplensq.producer import spool, spool_file
+from simplensq._producer import spool, spool_file
 
 DIED, NO_FAULT = 3, 4
 CALLS = [

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError, PublishError
-from simplensq.producer.connection import Connection
+from simplensq._producer.connection import PubConnection
 from tests.model import seeds
 from tests.model.producers import make_producer
 from tests.model.world import World
@@ -125,8 +125,8 @@ def test_an_unusually_large_body_waits_until_no_reply_is_due(make_world, monkeyp
             due.append(connection.unconfirmed)
         start(connection, command, now)
 
-    world, large, due, start = make_world(round_trip=0.08), bytes(2000), [], Connection.start
-    monkeypatch.setattr(Connection, "start", note_and_start)
+    world, large, due, start = make_world(round_trip=0.08), bytes(2000), [], PubConnection.start
+    monkeypatch.setattr(PubConnection, "start", note_and_start)
     bodies = [*numbered(1000), large, b"last"]
     make_producer(world).publish_many("t", bodies)
     assert (due, list(world.nodes[0].publishes)) == ([0], bodies)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from simplensq import AuthError, Client, ConnectError, PublishError, SpoolError
-from simplensq.producer.spool_file import Row, SpoolFile
+from simplensq._producer.spool_file import Row, SpoolFile
 from tests.support import (
     direct,
     drain,
@@ -158,7 +158,7 @@ def test_a_folder_that_cannot_be_used_is_refused_at_once(tmp_path):
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="it needs POSIX permissions")
 def test_a_read_only_folder_is_refused_at_once():
     source = """
-        import os, tempfile, simplensq, simplensq.producer.spool
+        import os, tempfile, simplensq, simplensq._producer.spool
         if os.getuid() == 0:  # Root may write anywhere.
             os.setuid(65534)
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -230,7 +230,7 @@ def test_a_damaged_file_is_kept_and_its_readable_messages_are_sent(
     rows = [Row.of(topic, 0, [body]) for body in bodies]
     SpoolFile(str(path), limit=1 << 20, timeout=1).append(rows, deadline=0)
     spoil(path)
-    monkeypatch.setattr("simplensq.producer.spool_file.STEP_SIZE", 20_000)
+    monkeypatch.setattr("simplensq._producer.spool_file.STEP_SIZE", 20_000)
     with offline() as nsq:
         nsq.publish(topic, b"later")
     with direct(make_cluster(lookupds=0), spool=path) as nsq:
@@ -322,8 +322,8 @@ PUBLISHER = """
             os.write(1, f"{name}-{number}\\n".encode())
 """
 FLUSHER = """
-    import sys, simplensq, simplensq.producer.spool_file
-    simplensq.producer.spool_file.STEP_COUNT = 20  # So a kill can land in any part of a step.
+    import sys, simplensq, simplensq._producer.spool_file
+    simplensq._producer.spool_file.STEP_COUNT = 20  # So a kill can land in any part of a step.
     nsq = simplensq.Client(sys.argv[1], spool=sys.argv[2])
     print("ready", flush=True)
     print(nsq.spool.flush())

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from simplensq import Client, PublishError, SpoolError
-from simplensq.producer import spool, spool_file
-from simplensq.producer.send_lock import SendLock
+from simplensq._producer import spool, spool_file
+from simplensq._producer.send_lock import SendLock
 from tests.support import (
     direct,
     drain,

@@ -5,7 +5,7 @@ import re
 import uuid
 from pathlib import Path
 
-from simplensq.testing import ports
+from simplensq.testing import _ports as ports
 
 _OUR_FILE = Path(__file__).parents[2] / "docker-compose.yml"
 _PORTS = ("4150", "4151", "4250", "4251", "4160", "4161", "4171")

@@ -8,9 +8,9 @@ from functools import cache
 
 import trustme
 
-from simplensq.wire import frames, handshake
-from simplensq.wire.stream import Stream
-from simplensq.wire.tls import TLS
+from simplensq._wire import frames, handshake
+from simplensq._wire.stream import Stream
+from simplensq._wire.tls import TLS
 from tests.embedded.peer import codec
 from tests.support.stubs import frame
 

@@ -3,7 +3,7 @@
 from base64 import b64decode
 from dataclasses import dataclass, field
 
-from simplensq.wire import frames
+from simplensq._wire import frames
 from tests.embedded.test_tcp_recordings import RECORDINGS
 
 

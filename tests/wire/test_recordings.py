@@ -7,10 +7,10 @@ from itertools import chain
 import pytest
 
 from simplensq import AuthError, ServerError, TLSError
-from simplensq.wire import commands, handshake, refusals
-from simplensq.wire.frames import OK
-from simplensq.wire.stream import Stream
-from simplensq.wire.tls import TLS
+from simplensq._wire import commands, handshake, refusals
+from simplensq._wire.frames import OK
+from simplensq._wire.stream import Stream
+from simplensq._wire.tls import TLS
 from tests.embedded.peer import codec
 from tests.wire.ends import MAX_MESSAGE_SIZE, converse, parse, split, tls_contexts
 from tests.wire.recorded import CONNECTIONS

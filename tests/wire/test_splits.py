@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simplensq import ProtocolError, TLSError
-from simplensq.wire.frames import MESSAGE, Reply
-from simplensq.wire.stream import Stream
+from simplensq._wire.frames import MESSAGE, Reply
+from simplensq._wire.stream import Stream
 from tests.support.stubs import frame
 from tests.wire.ends import CODECS, Pair, message_frame, parse, split
 

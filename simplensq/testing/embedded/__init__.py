@@ -5,7 +5,7 @@ The servers do not use the client's code for frames and commands. If they did, t
 both sides could go unnoticed.
 """
 
-from simplensq.testing.embedded.lookupd import Nsqlookupd
-from simplensq.testing.embedded.nsqd.server import Nsqd
+from simplensq.testing.embedded._lookupd import Nsqlookupd
+from simplensq.testing.embedded._nsqd.server import Nsqd
 
 __all__ = ["Nsqd", "Nsqlookupd"]

@@ -1,0 +1,56 @@
+"""An argument parser whose errors are one line, and the types of its values."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from typing import NoReturn
+
+from simplensq._cli.failures import Exit, Failure
+from simplensq._runtime.checks import LONGEST
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, examples: str) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=f"examples:{examples}",
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=100),
+            allow_abbrev=False,  # A new option must not break a crontab.
+        )
+
+    def parse(self, argv: list[str]) -> argparse.Namespace:
+        """Take options and positionals in any order. Everything after ``--`` is positional."""
+        # Before Python 3.13, intermixed parsing drops "--". No real argument holds a NUL, so
+        # one in front hides a dash from argparse, and ``word`` takes it off again.
+        end = argv.index("--") if "--" in argv else len(argv)
+        args, unknown = self.parse_known_intermixed_args(
+            argv[:end] + [f"\0{argument}" for argument in argv[end + 1 :]]
+        )
+        # No value is quoted, in case somebody has tried to give a secret as an argument.
+        if options := [text.partition("=")[0] for text in unknown if text.startswith("-")]:
+            self.error(f"there is no option {options[0]}")
+        if unknown:
+            self.error("too many arguments")
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        raise Failure(Exit.USAGE, f"{message}; see '{self.prog} --help'")
+
+
+def word(text: str) -> str:
+    """The type of every positional argument."""
+    return text.removeprefix("\0")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= (value := float(text)) <= LONGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {LONGEST} seconds")
+    return value

@@ -1,0 +1,195 @@
+"""The options that say which servers to use and how, and the client that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from simplensq import Client
+from simplensq._cli import terminal
+from simplensq._cli.arguments import seconds
+from simplensq._cli.failures import Exit, Failure
+from simplensq._runtime import logs
+from simplensq._settings import add_environment
+
+if TYPE_CHECKING:
+    import ssl
+
+    from simplensq.admin import ClusterAdmin, ClusterStats
+
+_DEFAULTS = """\
+Repeat an address option, or put commas between its addresses. With none of the three, the
+addresses come from NSQD_TCP_ADDRESSES and NSQLOOKUPD_HTTP_ADDRESSES, or else it is 127.0.0.1:4150.
+"""
+_ADDRESS_OPTIONS = {
+    "--nsqd": "the TCP address of an nsqd, or unix:///path",
+    "--lookupd": "the HTTP address or URL of an nsqlookupd",
+    "--nsqd-http": "the HTTP address or URL of each --nsqd, in order (default: the next port)",
+}
+_DESTINATION = """\
+Without these, the messages stay in the same cluster. Another cluster gets the same TLS options,
+but not the secret or the lookupd token.
+"""
+_MAX_SECRET = 1 << 20
+_QUICK_TIMEOUT = 1.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("servers", _DEFAULTS).add_argument
+    for option, meaning in _ADDRESS_OPTIONS.items():
+        add(option, action="append", metavar="ADDR", help=meaning)
+    add(
+        "--address-map",
+        action="append",
+        type=_pair,
+        default=[],
+        metavar="FROM=TO",
+        help="connect to TO where nsqlookupd advertises the host:port FROM",
+    )
+    add("--timeout", type=seconds, default=5, metavar="SECONDS", help="for one step (default: 5)")
+    add("--tls", action="store_true", help="insist on TLS, as the next three options do too")
+    add("--tls-ca", metavar="FILE", help="trust this CA instead of the system's")
+    add("--tls-cert", metavar="FILE", help="a client certificate")
+    add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
+    add("--compression", choices=["snappy", "deflate"], help="compress the connections to nsqd")
+    add("--secret-file", metavar="FILE", help="holds the auth secret (default: NSQ_AUTH_SECRET)")
+    add("-v", "--verbose", action="store_true", help="report connections made and lost")
+
+
+def configure_destination(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("another cluster", _DESTINATION).add_argument
+    for option in _ADDRESS_OPTIONS:
+        add(f"--to{option[1:]}", action="append", metavar="ADDR", help=f"like {option}")
+    add("--to-secret-file", metavar="FILE", help="like --secret-file")
+
+
+def about_destination(failure: Failure) -> Failure:
+    """Make the advice in a failure name the options of ``configure_destination``."""
+    lines = (line.replace("set NSQ_AUTH_SECRET or ", "") for line in failure.lines)
+    pattern = r"(?<= )-(?=-(nsqd|lookupd|nsqd-http|secret-file)(?![\w-]))"
+    return Failure(failure.code, *(re.sub(pattern, "--to", line) for line in lines))
+
+
+class Servers:
+    """The shared options, with the environment and the files that they name read once."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        secret = _read_secret("--secret-file", args.secret_file)
+        options = add_environment(
+            {"nsqd": args.nsqd, "lookupd": args.lookupd, "auth_secret": secret}
+        )
+        self.nsqd: str | list[str] | None = args.nsqd
+        self.lookupd: str | list[str] | None = args.lookupd
+        self.nsqd_http: list[str] | None = args.nsqd_http
+        if not self.nsqd_http:
+            self.lookupd = options["lookupd"]
+            self.nsqd = options["nsqd"] or (None if self.lookupd else "127.0.0.1")
+        self._secret: str | bytes | None = options["auth_secret"]
+        self._lookupd_token: str | None = options["lookupd_token"]
+        self.address_map: dict[str, str] = dict(args.address_map)
+        self.timeout: float = args.timeout
+        self.tls = _tls_context(args)
+        self._args = args
+        if args.verbose:
+            terminal.show_log("INFO")
+        else:
+            logs.on_load.append(partial(terminal.show_log, "WARNING"))
+
+    def destination(self, args: argparse.Namespace) -> Servers:
+        """Return the cluster that the options of ``configure_destination`` describe."""
+        if not (args.to_nsqd or args.to_lookupd):
+            if args.to_nsqd_http or args.to_secret_file:
+                raise Failure(Exit.USAGE, "another cluster needs --to-nsqd or --to-lookupd")
+            return self
+        other = copy.copy(self)
+        other.nsqd, other.lookupd = args.to_nsqd, args.to_lookupd
+        other.nsqd_http, other._lookupd_token = args.to_nsqd_http, None
+        other._secret = _read_secret("--to-secret-file", args.to_secret_file)
+        return other
+
+    def client(self, **options: Any) -> Client:
+        options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
+        if not (options["nsqd"] or options["lookupd"]):
+            raise Failure(Exit.USAGE, "messages do not travel over --nsqd-http; give --nsqd too")
+        return Client(
+            address_map=self.address_map,
+            timeout=self.timeout,
+            tls=self.tls,
+            lookupd_tls=self._lookupd_tls() if options["lookupd"] else None,
+            lookupd_token=self._lookupd_token,
+            compression=self._args.compression,
+            auth_secret=self._secret,
+            **options,
+        )
+
+    def admin(self, timeout: float | None = None) -> ClusterAdmin:
+        from simplensq.admin import ClusterAdmin
+
+        return ClusterAdmin(
+            self.nsqd,
+            lookupd=self.lookupd,
+            nsqd_http=self.nsqd_http,
+            address_map=self.address_map,
+            timeout=timeout or self.timeout,
+            tls=self.tls,
+            lookupd_tls=self._lookupd_tls(),
+            lookupd_token=self._lookupd_token,
+        )
+
+    def quick_stats(self, topic: str) -> ClusterStats:
+        """Ask for an optional check. A firewall at the HTTP port must not hold up the work."""
+        return self.admin(min(self.timeout, _QUICK_TIMEOUT)).stats(topic)
+
+    def _lookupd_tls(self) -> ssl.SSLContext | None:
+        if "https://" not in str(self.lookupd).lower():
+            return None
+        # A proxy with a public certificate may stand in front of a cluster with its own CA.
+        return _tls_context(self._args, with_system_roots=True)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    advertised, equals, reachable = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("it must look like 'nsqd:4150=127.0.0.1:14150'")
+    return advertised, reachable
+
+
+def _read_secret(option: str, path: str | None) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_SECRET)
+    except OSError as error:  # The path is left out, as it may be the secret, given by mistake.
+        raise Failure(Exit.USAGE, f"cannot read {option}: {error.strerror}") from None
+    if secret := content.removeprefix("\ufeff".encode()).rstrip(b"\r\n"):
+        return secret
+    raise Failure(Exit.USAGE, f"{option} is empty")
+
+
+def _tls_context(
+    args: argparse.Namespace, with_system_roots: bool = False
+) -> ssl.SSLContext | None:
+    if not args.tls and (args.tls_ca, args.tls_cert, args.tls_key) == (None, None, None):
+        return None
+    if args.tls_key and not args.tls_cert:
+        raise Failure(Exit.USAGE, "--tls-key needs --tls-cert")
+    import ssl
+
+    def refuse_passphrase() -> str:  # OpenSSL would prompt for it.
+        raise Failure(Exit.USAGE, "the TLS key is encrypted; give one that is not")
+
+    loading = "--tls-ca"
+    try:
+        context = ssl.create_default_context(cafile=args.tls_ca)
+        if with_system_roots:
+            context.load_default_certs()
+        loading = "--tls-cert with its key"
+        if args.tls_cert:
+            context.load_cert_chain(args.tls_cert, args.tls_key, refuse_passphrase)
+    except OSError as error:
+        raise Failure(Exit.USAGE, f"cannot load {loading} as PEM: {error.strerror}") from None
+    return context

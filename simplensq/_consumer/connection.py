@@ -1,0 +1,245 @@
+"""One subscribed connection, which the I/O loop reads and writes without blocking."""
+
+from __future__ import annotations
+
+import math
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from simplensq._consumer.rdy import Window
+from simplensq._consumer.window_size import WindowSize
+from simplensq._net.addresses import Address
+from simplensq._net.transport import Transport
+from simplensq._wire import commands, frames, refusals
+from simplensq.errors import NSQError, ProtocolError, ServerError
+
+_STRAGGLER_WAIT = 0.03
+_HAND_BACK_PAUSE = 0.05  # Seconds after which an error for an earlier hand-back would have come.
+_LARGEST_HAND_BACK = 128
+_WRITE_FAILURE_MEMORY = 600.0
+
+
+class Target(NamedTuple):
+    """A topic on one nsqd."""
+
+    address: Address
+    topic: str
+
+
+class Connection:
+    """Its methods raise one of ``dialer.FAILURES`` when the connection has failed.
+
+    :param unwritten: The connection enters itself here when it has commands to write.
+    :param timeout: Seconds for which a ping or CLS may go unanswered while no data is moving.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        channel: str,
+        transport: Transport,
+        unwritten: dict[Connection, None],
+        now: float,
+        timeout: float,
+    ) -> None:
+        transport.socket.setblocking(False)
+        self.target = target
+        self.socket = transport.socket
+        self.terms = transport.terms
+        self.id_suffix = f"@{target.address}/{target.topic}/{channel}"
+        size = WindowSize(transport.round_trip, longest_wait=self.terms.msg_timeout / 3)
+        self.window = Window(self.terms.max_rdy, size)
+        self.is_open = True
+        """It can still carry acknowledgements."""
+        self.is_receiving = False
+        """The last read ended in the middle of a frame."""
+        self.is_closing = False
+        self.close_confirmed = False
+        self.awaits_writable = False
+        self.write_failure: tuple[float, NSQError] | None = None
+        """When and why nsqd could not store a requeued message, if that has happened lately."""
+        self.pinged_at = self.pong_at = -math.inf
+        self._timeout = timeout
+        self._transport = transport
+        self._unwritten = unwritten
+        self._commands: list[bytes] = []
+        self.output = bytearray()
+        """What was written, and the socket has yet to take."""
+        self._sent_rdy = 0
+        self._heard_at = self._spoke_at = self._moved_at = now
+        self._pings = 0
+        self._awaits_reply_since = self._close_deadline = math.inf
+        self._handed_back_at = -math.inf
+        self._hand_back_step = self._hand_back_left = 1
+        self._requeue_on_close: list[str] = []
+
+    @property
+    def write_error(self) -> NSQError | None:
+        return self.write_failure[1] if self.write_failure else None
+
+    def read(self, now: float, buffer: memoryview) -> Iterator[frames.Frames]:
+        """Read once. The replies that are yielded are errors for FIN, REQ or TOUCH."""
+        try:
+            data = self._transport.receive_through(buffer)
+        except BlockingIOError:
+            return
+        self._heard_at, stream, has_replies = now, self._transport.stream, False
+        self.is_receiving = True  # The bytes may all stay in a layer, such as TLS.
+        for read in stream.frames(data):
+            self.is_receiving = stream.is_in_frame
+            if read.replies:
+                has_replies = not read.ids
+                read.replies[:] = [each for each in read.replies if not self._handle(each, now)]
+            yield read
+        if not has_replies:  # Heartbeats do not bring a reply any nearer.
+            self._moved_at = now
+
+    def send(self, command: bytes) -> None:
+        self._commands.append(command)
+        self._unwritten[self] = None
+
+    def write(self, now: float) -> None:
+        """Write as much as the socket takes."""
+        pending, rdy = self._commands, self.window.rdy
+        if rdy != self._sent_rdy:
+            # In this order, nsqd never has more free slots in between than it has afterwards.
+            pending.insert(0 if rdy < self._sent_rdy else len(pending), commands.rdy(rdy))
+            self._sent_rdy = rdy
+        if pending and self.is_open:
+            self.output += self._transport.stream.encode(b"".join(pending))
+            self._spoke_at = now
+        pending.clear()
+        if self.output:
+            try:
+                del self.output[: self._transport.send(self.output)]
+            except BlockingIOError:
+                return
+
+    def ping(self, now: float, must_reply: bool) -> None:
+        """Make nsqd reply. With ``must_reply``, the connection fails if it does not."""
+        self.send(commands.PING)
+        self._pings += 1
+        self.pinged_at, self.pong_at = now, math.inf
+        if must_reply:
+            self._awaits_reply_since = min(self._awaits_reply_since, now)
+
+    def check_heartbeat(self, now: float, interval: float) -> None:
+        if now > self._heard_at + 1.75 * interval or now > self._reply_deadline(now):
+            raise TimeoutError
+        # Heartbeats can be stuck behind a backlog, so replying to them is not enough.
+        if now > self._spoke_at + 1.25 * interval:
+            self.send(commands.NOP)
+        if self.write_failure and now > self.write_failure[0] + _WRITE_FAILURE_MEMORY:
+            self.write_failure = None
+
+    def may_hand_back(self, now: float) -> bool:
+        """Tell whether one more message may be handed back now, and count it if so.
+
+        nsqd destroys a requeued message that it cannot store. So messages go back in growing
+        steps, and each step waits until a ping has shown that the one before caused no error.
+        """
+        if self.write_error or self._pings:
+            return False
+        if now > self._handed_back_at + _HAND_BACK_PAUSE + 2 * self.window.size.round_trip.seconds:
+            self._hand_back_step = self._hand_back_left = 1
+        self._handed_back_at = now
+        self._hand_back_left -= 1
+        return self._hand_back_left >= 0
+
+    def confirm_hand_back(self, now: float) -> None:
+        """Ask for the next step, if ``may_hand_back`` has had to say no."""
+        if self._hand_back_left < 0:
+            self._hand_back_step = min(4 * self._hand_back_step, _LARGEST_HAND_BACK)
+            self._hand_back_left = self._hand_back_step
+            self.ping(now, must_reply=False)
+
+    def begin_close(self, now: float, message_ids: list[str]) -> None:
+        """Start to close, so that no acknowledgement is lost and no message is left to time out.
+
+        1. Send RDY 0, the acknowledgements, a REQ for one of ``message_ids``, and CLS.
+        2. Once nsqd confirms, and unless that REQ failed, requeue the others.
+        3. A busy nsqd can send one more message even then. So if any was asked for, wait for it,
+           and wait longer if nsqd has been slow.
+        4. Half-close, and read to the end. Closing with data unread would reset the connection,
+           and nsqd would lose the commands that it has not yet read.
+        """
+        self.is_closing = True
+        self._close_began_at = self._awaits_reply_since = now
+        self._half_close_at: float | None = None
+        self._requeue_now(message_ids[:1])
+        self._requeue_on_close += message_ids[1:]
+        self.send(commands.CLS)
+
+    def close_by(self, deadline: float) -> None:
+        """Give up closing at this time, even if data is still moving."""
+        self._close_deadline = deadline
+
+    def requeue_on_close(self, message_ids: list[str]) -> None:
+        """Requeue messages that have arrived since ``begin_close``."""
+        self._requeue_on_close += message_ids
+
+    def continue_close(self, now: float) -> float:
+        """Take the next step in closing, and return when to call this again."""
+        deadline = min(self._close_deadline, self._reply_deadline(now))
+        is_overdue = now >= deadline
+        if self.close_confirmed or is_overdue:
+            self._requeue_now(self._requeue_on_close)
+            self._requeue_on_close.clear()
+        self.write(now)
+        if is_overdue:
+            raise TimeoutError
+        if self.close_confirmed and not self.output and self.is_open:
+            if self._half_close_at is None:
+                wait = min(_STRAGGLER_WAIT + 2 * (now - self._close_began_at), 0.5)
+                self._half_close_at = now + wait * self.window.may_still_deliver
+            if now < self._half_close_at:
+                return min(self._half_close_at, deadline)
+            self.is_open = False
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+        return deadline
+
+    def close(self) -> None:
+        self.is_open = False
+        self._unwritten.pop(self, None)
+        self._transport.close()
+
+    def _reply_deadline(self, now: float) -> float:
+        """A reply can be behind much data in either direction, so only a standstill counts."""
+        if self._awaits_reply_since == math.inf:
+            return math.inf
+        # A NOP that is taken at once was not in the way.
+        if self._transport.has_sent_more() and self._transport.is_sending:
+            self._moved_at = now
+        return max(self._awaits_reply_since, self._moved_at) + self._timeout
+
+    def _requeue_now(self, message_ids: list[str]) -> None:
+        if not self.write_error:  # Otherwise they are safer in flight, until they time out.
+            for message_id in message_ids:
+                self.send(commands.req(message_id, 0))
+
+    def _handle(self, reply: frames.Reply, now: float) -> bool:
+        """Deal with a reply that concerns the connection, and tell whether this was one."""
+        if reply.is_error:
+            if (failed := refusals.failed_ack(reply.text)) is None:
+                raise refusals.explain(reply.text)
+            if failed.is_lost:
+                reason = f"nsqd {self.target.address} cannot store messages ({failed.reason})"
+                self.write_failure = now, ServerError(reason, "E_REQ_FAILED")
+            if not failed.is_pong:
+                return False
+            self._pings = max(self._pings - 1, 0)
+            self._handed_back_at = now
+            if not self._pings:
+                self.pong_at = now
+                if not self.is_closing:
+                    self._awaits_reply_since = math.inf
+        elif reply.text == frames.HEARTBEAT:
+            self.send(commands.NOP)
+        elif reply.text == frames.CLOSE_WAIT:
+            self.close_confirmed = True
+        else:
+            raise ProtocolError(f"it said {reply.text[:40]!r}, which answers nothing")
+        return True

@@ -1,0 +1,161 @@
+"""The official image, in one container for each server. The compose backend builds on this.
+
+The containers share the host's network. So they take the same flags as the programs would,
+listen only on loopback, reach the auth server there, and need no network of their own.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import docker
+from docker.errors import DockerException, NotFound
+from docker.models.containers import Container
+from docker.types import Mount
+
+from simplensq.testing import _specs as specs
+from simplensq.testing._backends.server import TIMEOUT, Server
+from simplensq.testing._errors import BackendUnavailable, ClusterError
+
+IMAGE = "nsqio/nsq:v1.3.0"
+
+
+def check() -> None:
+    with engine() as client, docker_errors("describe itself"):
+        info = client.info()
+        has_image = bool(client.images.list(IMAGE))
+    is_in_a_vm = sys.platform != "linux" or info.get("OperatingSystem") == "Docker Desktop"
+    if is_in_a_vm or "name=rootless" in (info.get("SecurityOptions") or ()):
+        raise BackendUnavailable("this Docker engine may not share the host's network")
+    if not has_image:
+        raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
+
+
+def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:
+    client = cleanup.enter_context(engine())
+    try:
+        if not client.images.list(IMAGE):
+            client.images.pull(IMAGE)
+    except (DockerException, OSError) as error:
+        raise BackendUnavailable(f"Docker lacks {IMAGE} and cannot pull it: {error}") from error
+    return [_OwnContainer(spec, client) for spec in specs.server_specs(cluster, folder, cleanup)]
+
+
+@contextmanager
+def engine() -> Iterator[docker.DockerClient]:
+    with closing(_connect()) as client:
+        yield client
+
+
+def _connect() -> docker.DockerClient:
+    with warnings.catch_warnings():
+        # The docker package drops its socket unclosed when it cannot connect. Collect it
+        # here, or the warning fails some later test in a suite that has warnings as errors.
+        warnings.filterwarnings("ignore", "unclosed <socket", ResourceWarning)
+        try:
+            return docker.from_env(timeout=2 * TIMEOUT)
+        except DockerException as error:
+            reason = str(error)
+        gc.collect()
+    raise BackendUnavailable(
+        f"no Docker engine answers ({reason}); start one or use another backend"
+    )
+
+
+@contextmanager
+def docker_errors(task: str) -> Iterator[None]:
+    """Turn the errors of the docker package into a ``ClusterError`` that names the task."""
+    try:
+        yield
+    except (DockerException, OSError) as error:
+        raise ClusterError(f"Docker could not {task}: {error}") from error
+
+
+class ContainerServer(Server):
+    """A server in a container. Each step reads its state again, as others can change it."""
+
+    def __init__(self, spec: specs.ServerSpec, client: docker.DockerClient, name: str) -> None:
+        super().__init__(spec)
+        self._client = client
+        self._name = name
+
+    def start(self) -> None:
+        self.thaw()
+        with self._container("start") as container:
+            container.start()
+
+    def stop(self) -> None:
+        self.thaw()
+        with self._container("stop") as container:
+            container.stop(timeout=TIMEOUT)
+
+    def kill(self) -> None:
+        self.thaw()
+        with self._container("kill") as container:
+            container.kill()
+            container.wait()
+
+    def freeze(self) -> None:
+        with self._container("pause") as container:
+            container.pause()
+
+    def thaw(self) -> None:
+        with self._container("unpause") as container:
+            if container.status == "paused":
+                container.unpause()
+
+    def has_exited(self) -> bool:
+        with self._container("inspect") as container:
+            return container.status in ("exited", "dead", "restarting")
+
+    def log(self) -> str:
+        with self._container("read the log of") as container:
+            return container.logs().decode(errors="replace")
+
+    @contextmanager
+    def _container(self, verb: str) -> Iterator[Container]:
+        with docker_errors(f"{verb} {self._name}"):
+            yield self._client.containers.get(self._name)
+
+
+class _OwnContainer(ContainerServer):
+    def __init__(self, spec: specs.ServerSpec, client: docker.DockerClient) -> None:
+        # The name is chosen first, so that the container can be removed even if create() fails.
+        super().__init__(spec, client, f"simplensq-{spec.program}-{uuid.uuid4().hex[:12]}")
+        self._created = False
+
+    def start(self) -> None:
+        if not self._created:
+            with docker_errors(f"create {self._name}"):
+                self._client.containers.create(
+                    IMAGE,
+                    [f"/{self.spec.program}", *self.spec.flags],
+                    name=self._name,
+                    labels=["simplensq.testing"],
+                    mounts=self._mounts(),
+                    network_mode="host",
+                    # As root, it would write files that we could not delete.
+                    user=f"{os.getuid()}:{os.getgid()}" if os.name == "posix" else None,
+                )
+            self._created = True
+        super().start()
+
+    def discard(self) -> None:
+        with docker_errors(f"remove {self._name}"), suppress(NotFound):
+            self._client.api.remove_container(self._name, force=True, v=True)
+
+    def _mounts(self) -> list[Mount]:
+        """Mount each absolute path in the flags at the same path inside the container."""
+        paths = {flag.partition("=")[2] for flag in self.spec.flags}
+        return [
+            Mount(path, path, type="bind", read_only=os.path.isfile(path))
+            for path in paths
+            if os.path.isabs(path) and os.path.exists(path)
+        ]
