@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from simplensq._hints import Hint
 from simplensq._net import addresses
 from simplensq._runtime import checks
 from simplensq._version import __version__
@@ -51,7 +52,7 @@ class Settings:
         self.tls: bool | ssl.SSLContext | None = given.tls
         self.lookupd_tls: ssl.SSLContext | None = given.lookupd_tls
         self.lookupd_token = addresses.check_token(
-            "lookupd_token", given.lookupd_token, self.lookupds
+            Hint.LOOKUPD_TOKEN, given.lookupd_token, self.lookupds
         )
         self.spool = None if given.spool is None else check_spool(given.spool)
         self.spool_limit = checks.integer("spool_limit", given.spool_limit, most=2**62)

@@ -19,10 +19,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
+
+from simplensq._hints import Text
+
+_E = TypeVar("_E", bound="NSQError")
 
 
 class NSQError(Exception):
     """The base class of every error that simplensq defines."""
+
+    # The code that raises an error gives its reason. A caller that knows more fills these in.
+    _place = ""  # The server or the file that failed.
+    _advice = ""  # What else the user can try.
+
+    def _at(self: _E, place: str) -> _E:
+        self._place = place
+        return self
+
+    @property
+    def _text(self) -> Text:
+        reason = self.args[0] if len(self.args) == 1 else super().__str__()
+        place = f"{self._place}: " if self._place else ""
+        return Text(place, reason, *([" (", self._advice, ")"] if self._advice else []))
+
+    def __str__(self) -> str:
+        return str(self._text)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class ConnectError(NSQError, ConnectionError):

@@ -10,7 +10,6 @@ import pytest
 
 import simplensq.admin
 import simplensq.testing
-from simplensq._cli import failures
 
 PACKAGE = Path(simplensq.__file__).parent
 LAYERS = [
@@ -70,8 +69,3 @@ def test_help_describes_every_public_name(package):
         )
         for member, each in [(name, public), *members]:
             assert member.startswith("_") or each.__doc__, f"{name}.{member} has no docstring"
-
-
-def test_the_advice_that_the_command_line_rewords_is_still_given():
-    library = "".join(text for name, text in SOURCES.items() if ".cli" not in name)
-    assert [phrase for phrase in failures.OPTION_FOR_ARGUMENT if phrase not in library] == []

@@ -9,6 +9,8 @@ from typing import NoReturn
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime.checks import LONGEST
 
+_LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None, examples: str) -> None:
@@ -48,6 +50,12 @@ def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def positive(text: str) -> int:
+    if not 0 < (value := count(text)) <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 1 to {_LARGEST}")
+    return value
 
 
 def seconds(text: str) -> float:

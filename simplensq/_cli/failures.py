@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from simplensq import (
@@ -16,6 +16,7 @@ from simplensq import (
     TLSError,
 )
 from simplensq._cli.signals import Interrupted
+from simplensq._hints import Hint, Text
 
 
 class Exit(IntEnum):
@@ -43,19 +44,24 @@ _CODES = {
     ValueError: Exit.USAGE,
 }
 
-# The library's advice names its keyword arguments.
-OPTION_FOR_ARGUMENT = {
-    "pass auth_secret": "set NSQ_AUTH_SECRET or give --secret-file",
-    "auth_secret ": "the secret ",
-    ", or pass tls=False": "",
-    "as nsqd_http": "with --nsqd-http",
-    "one nsqd_http address for each nsqd address": "one --nsqd-http for each --nsqd",
-    "give nsqlookupd as lookupd": "for nsqlookupd, use --lookupd",
-    "spool_limit": "--spool-limit",
-    "lookupd_token": "NSQ_LOOKUPD_TOKEN",
-    "or address_map": "or --address-map",
-    "tls=ssl.create_default_context(cafile=...)": "--tls-ca",
-    "to the SSLContext with load_cert_chain()": "with --tls-cert",
+WORDING = {
+    Hint.ADDRESS_MAP: "--address-map",
+    Hint.AS_LOOKUPD: "with --lookupd",
+    Hint.AS_NSQD_HTTP: "with --nsqd-http",
+    Hint.HTTP_FOR_EACH: "one --nsqd-http for each --nsqd",
+    Hint.LOOKUPD_TOKEN: "NSQ_LOOKUPD_TOKEN",
+    Hint.SPOOL_LIMIT: "--spool-limit",
+    Hint.SECRET: "the secret",
+    Hint.GIVE_SECRET: "set NSQ_AUTH_SECRET or give --secret-file",
+    Hint.GIVE_CA: "--tls-ca",
+    Hint.GIVE_CERTIFICATE: "give one with --tls-cert",
+    Hint.NO_TLS: "run this command with no TLS option",
+}
+DESTINATION_WORDING = WORDING | {
+    Hint.AS_LOOKUPD: "with --to-lookupd",
+    Hint.AS_NSQD_HTTP: "with --to-nsqd-http",
+    Hint.HTTP_FOR_EACH: "one --to-nsqd-http for each --to-nsqd",
+    Hint.GIVE_SECRET: "give --to-secret-file",
 }
 
 
@@ -72,16 +78,13 @@ class Failure(Exception):
         return Failure(self.code, *(f"{line} ({note})" for line in self.lines))
 
 
-def explain(error: BaseException) -> Failure:
+def explain(error: BaseException, wording: Mapping[Hint, str] = WORDING) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, Interrupted):
         return Failure(128 + error.signal, f"stopped by {error.signal.name}")
-    line = str(error)
-    for argument, option in OPTION_FOR_ARGUMENT.items():
-        line = line.replace(argument, option)
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-    return Failure(next(codes, Exit.OTHER_FAILURE), line)
+    return Failure(next(codes, Exit.OTHER_FAILURE), Text(error).worded(wording))
 
 
 def combine(errors: Sequence[NSQError]) -> Failure:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -64,13 +63,6 @@ def configure_destination(parser: argparse.ArgumentParser) -> None:
     for option in _ADDRESS_OPTIONS:
         add(f"--to{option[1:]}", action="append", metavar="ADDR", help=f"like {option}")
     add("--to-secret-file", metavar="FILE", help="like --secret-file")
-
-
-def about_destination(failure: Failure) -> Failure:
-    """Make the advice in a failure name the options of ``configure_destination``."""
-    lines = (line.replace("set NSQ_AUTH_SECRET or ", "") for line in failure.lines)
-    pattern = r"(?<= )-(?=-(nsqd|lookupd|nsqd-http|secret-file)(?![\w-]))"
-    return Failure(failure.code, *(re.sub(pattern, "--to", line) for line in lines))
 
 
 class Servers:

@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from simplensq._cli.failures import WORDING
+from simplensq._hints import Text
 from simplensq._runtime.clock import monotonic
 
 if TYPE_CHECKING:
@@ -38,7 +40,11 @@ def show_log(level: str) -> None:
 
     class StderrHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            report(record.getMessage())
+            args = tuple(
+                Text(each).worded(WORDING) if isinstance(each, Text | Exception) else each
+                for each in record.args or ()
+            )
+            report(record.msg % args if args else record.msg)
 
     log = logging.getLogger("simplensq")
     if not log.handlers:

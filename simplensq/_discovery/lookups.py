@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from simplensq._hints import Text
 from simplensq._net import addresses
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import Dialer
@@ -132,7 +133,7 @@ class Lookups(Generic[_T]):
             outcome = question(source.admin)
         except ServerError as error:  # A proxy answers so while lookupd restarts or is busy.
             is_passing = error.status is not None and (error.status >= 500 or error.status == 429)
-            outcome = ConnectError(str(error)) if is_passing else error
+            outcome = ConnectError(Text(error)) if is_passing else error
         except NSQError as error:
             outcome = error
         except Exception as error:  # The process is short of memory, for example.

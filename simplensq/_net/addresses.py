@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from simplensq._hints import Hint, Text
 from simplensq._runtime import checks
 
 NSQD_TCP_PORT = 4150
@@ -133,17 +134,21 @@ def nsqd_urls(nsqd_http: str | Iterable[str] | None, nsqds: Sized) -> tuple[str,
     parse = partial(http, default_port=NSQD_HTTP_PORT)
     urls = () if nsqd_http is None else several("nsqd_http", nsqd_http, parse)
     if urls and len(nsqds) not in (0, len(urls)):
-        raise ValueError("give one nsqd_http address for each nsqd address, in the same order")
+        raise ValueError(Text("give ", Hint.HTTP_FOR_EACH, ", in the same order"))
     return urls
 
 
-def check_token(name: str, token: str | None, urls: Iterable[str]) -> str | None:
+def check_token(name: str | Hint, token: str | None, urls: Iterable[str]) -> str | None:
     """Return a Bearer token if it can be sent to these URLs. No error quotes it."""
-    checks.instance(name, token, (str, type(None)), "a str")
+    checks.instance(str(name), token, (str, type(None)), "a str")
     if token is not None and not re.fullmatch(r"[!-~]+", token):
-        raise ValueError(f"{name} must be printable ASCII with no space or newline, and not empty")
+        raise ValueError(
+            Text(name, " must be printable ASCII with no space or newline, and not empty")
+        )
     if token is not None and any(url != without_login(url) for url in urls):
-        raise ValueError(f"give either {name} or a user name and password in the URL, not both")
+        raise ValueError(
+            Text("give either ", name, " or a user name and password in the URL, not both")
+        )
     return token
 
 

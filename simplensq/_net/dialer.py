@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from simplensq._hints import Hint, Text
 from simplensq._net import sockets
 from simplensq._net.addresses import Address
 from simplensq._net.resolver import Resolver
@@ -16,7 +17,7 @@ from simplensq._runtime.clock import monotonic
 from simplensq._settings import Settings
 from simplensq._wire import handshake, names
 from simplensq._wire.refusals import AuthFailed, OutputBufferRefused, TLSNeeded
-from simplensq.errors import AuthError, ConnectError, NSQError, ServerError, TLSError
+from simplensq.errors import ConnectError, NSQError, TLSError
 from simplensq.events import Events
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ def combine(errors: Sequence[NSQError]) -> NSQError:
     """Return one error for several servers: a refusal if there is one, as it says the most."""
     if refusal := next((error for error in errors if not is_outage(error)), None):
         return refusal
-    reasons = list(dict.fromkeys(map(str, errors)))
+    reasons = list(dict.fromkeys(map(Text, errors)))
     if len(reasons) == 1:
         return errors[0]
     more = f" | and {len(reasons) - 3} more" if len(reasons) > 3 else ""
-    return ConnectError(" | ".join(reasons[:3]) + more)
+    return ConnectError(Text(Text.joined(" | ", reasons[:3]), more))
 
 
 class Dialer:
@@ -103,21 +104,18 @@ class Dialer:
 
     def diagnose(self, address: Address, error: Exception) -> NSQError:
         """Turn one of ``FAILURES`` into an error that names the node, the cause and the fix."""
-        place = f"nsqd {address}"
+        result: NSQError
         if isinstance(error, AuthFailed) and self._secret_has_worked:
-            return ConnectError(
-                f"{place}: E_AUTH_FAILED for a secret that worked before; "
-                "its auth server may be down"
+            result = ConnectError(
+                "E_AUTH_FAILED for a secret that worked before; its auth server may be down"
             )
-        if isinstance(error, ServerError):
-            return ServerError(f"{place}: {error}", error.code, limit=error.limit)
-        if isinstance(error, AuthError):
-            return AuthError(f"{place}: {error}", error.code)
-        if isinstance(error, NSQError):
+        elif isinstance(error, NSQError):  # Its class may be one that only ``adapt`` needs.
             public = next(k for k in type(error).__mro__ if k.__module__ == NSQError.__module__)
-            result: NSQError = public(f"{place}: {error}")
-            return result
-        return ConnectError(f"{place}: {self._describe(address, error)}")
+            result = public(*error.args)
+            vars(result).update(vars(error))
+        else:
+            result = ConnectError(self._describe(address, error))
+        return result._at(f"nsqd {address}")
 
     def _retry(self, address: Address, connect: Callable[[], Transport]) -> Transport:
         """Connect again after each kind of refusal that ``adapt`` can avoid."""
@@ -160,7 +158,7 @@ class Dialer:
             nonlocal authenticated
             exposed = tls is None and not sockets.is_local(self.resolver.name(address), sock)
             if settings.secret and exposed and settings.tls is None:
-                raise TLSNeeded("auth_secret would cross the network in plain text")
+                raise TLSNeeded(Text(Hint.SECRET, " would cross the network in plain text"))
             authenticated = True
             return settings.secret
 
@@ -196,12 +194,15 @@ class Dialer:
 
     def _describe(self, address: Address, error: Exception) -> str:
         discovered = address not in self.resolver.members(*self.settings.nsqds)
-        advertised = "lookupd advertises this address: see --broadcast-address or address_map"
+        advertised = Text(
+            "lookupd advertises this address: see --broadcast-address or ", Hint.ADDRESS_MAP
+        )
         if isinstance(error, socket.gaierror):
             advice = advertised if discovered else "check its spelling"
-            return f"the name does not resolve ({error}); {advice}"
+            return Text(f"the name does not resolve ({error}); ", advice)
         if isinstance(error, ConnectionRefusedError | FileNotFoundError):
-            return "connection refused; is nsqd running?" + f" If so, {advertised}" * discovered
+            refused = "connection refused; is nsqd running?"
+            return Text(refused, " If so, ", advertised) if discovered else refused
         if isinstance(error, NoReply):
             return f"no answer in time, although it accepted the connection; {NEW_TOPIC_ADVICE}"
         if isinstance(error, TimeoutError):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from simplensq._hints import Text
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import FAILURES
 from simplensq._producer.connection import TICK, PubConnection
@@ -41,7 +42,7 @@ def unconfirmed_error(
     cause: Exception, confirmed: int, unconfirmed: Sequence[tuple[str, bytes]]
 ) -> PublishError:
     error = PublishError(
-        f"{cause} ({confirmed} confirmed, {len(unconfirmed)} not)", confirmed, unconfirmed
+        Text(cause, f" ({confirmed} confirmed, {len(unconfirmed)} not)"), confirmed, unconfirmed
     )
     error.__cause__ = cause
     return error

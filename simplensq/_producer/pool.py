@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from operator import itemgetter
 
+from simplensq._hints import Text
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import FAILURES, Dialer, NoReply, combine, is_outage
 from simplensq._producer.connection import PubConnection
@@ -168,7 +169,7 @@ class Pool:
             cause = NoReply()
         error = self._dialer.diagnose(connection.address, cause)
         if isinstance(error, ServerError) and error.code in _NODE_FAULTS:
-            error = ConnectError(str(error))
+            error = ConnectError(Text(error))
         if isinstance(error, ServerError | AuthError):
             call.is_refused = True
             raise error from None

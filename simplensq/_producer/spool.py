@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from simplensq._hints import Text
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import is_outage
 from simplensq._producer.batcher import Batcher, Failure, OnOutcome
@@ -98,7 +99,7 @@ class Spool:
         except NSQError as error:
             sent = self._sent - before
             raise PublishError(
-                f"{error} ({sent} sent; the rest stay in the spool)", sent
+                Text(error, f" ({sent} sent; the rest stay in the spool)"), sent
             ) from error
         return self._sent - before
 
@@ -166,7 +167,7 @@ class Spool:
             self._file.append([Row.of(topic, due, bodies) for bodies in batches], deadline)
         except SpoolError as error:
             self._outage = None  # With nowhere else to put messages, callers must try the nodes.
-            raise SpoolError(f"{error}; it was needed because of {cause}") from error
+            raise SpoolError(Text(error, "; it was needed because of ", cause)) from error
         if is_tombstone(cause):  # Other topics are not affected.
             self._log.warning("keeping messages in %s for now: %s", self._file.path, cause)
             self.wake()

@@ -202,10 +202,10 @@ class Database:
             raise self.error(error.strerror or str(error)) from error
 
     def damaged(self, detail: str) -> Damaged:
-        return Damaged(f"spool {self.path}: it is damaged ({detail})")
+        return Damaged(f"it is damaged ({detail})")._at(f"spool {self.path}")
 
     def error(self, reason: str) -> SpoolError:
-        return SpoolError(f"spool {self.path}: {reason}")
+        return SpoolError(reason)._at(f"spool {self.path}")
 
     def _when_unlocked(self, attempt: Callable[[], _T], deadline: float) -> _T:
         """Wait here and not in SQLite, so that other threads and forks go on meanwhile."""

@@ -19,6 +19,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from simplensq._hints import Hint, Text
 from simplensq._producer import spool_salvage
 from simplensq._producer.spool_database import APPLICATION_ID, FORMAT, Damaged, Database, DiskFull
 from simplensq._runtime.clock import monotonic
@@ -176,11 +177,12 @@ class SpoolFile:
 
         def append(database: Connection) -> None:
             if (status := _status(database)).size + size > self._limit:
-                reason = f"it is full; raise spool_limit, now {self._limit} bytes"
+                reason = Text("it is full; raise ", Hint.SPOOL_LIMIT, f", now {self._limit} bytes")
                 if status.refused:
-                    reason += (
+                    reason = Text(
+                        reason,
                         f", or discard the {status.refused} of its {sum(status[:2])} messages "
-                        "that were refused: see 'simplensq spool refused'"
+                        "that were refused: see 'simplensq spool refused'",
                     )
                 raise self._database.error(reason)
             _insert(database, ((row, None) for row in rows))
@@ -208,7 +210,9 @@ class SpoolFile:
                 return self._recovering(self._database.change, partial(read_and_rehearse, count))
             except DiskFull as error:
                 if not (count := count // 2):
-                    raise SpoolError(f"{error}, so it could not record what is sent") from error
+                    raise SpoolError(
+                        Text(error, ", so it could not record what is sent")
+                    ) from error
         return []
 
     def settle(self, outcomes: Iterable[Outcome]) -> list[Outcome]:

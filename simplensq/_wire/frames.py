@@ -6,6 +6,7 @@ import io
 import struct
 from typing import NamedTuple
 
+from simplensq._hints import Hint, Text
 from simplensq.errors import ProtocolError
 
 RESPONSE, ERROR, MESSAGE = range(3)
@@ -159,14 +160,12 @@ class Parser:
         ):
             return kind, start + 4 + size
         if data.startswith(b"HTTP/", start):
+            reason = "this looks like nsqd's HTTP port; use its TCP port, usually 4150"
             raise ProtocolError(
-                "this looks like nsqd's HTTP port; use its TCP port, usually 4150 "
-                "(or, if it is nsqlookupd, give it as lookupd)"
+                Text(reason, " (or, if it is nsqlookupd, give it ", Hint.AS_LOOKUPD, ")")
             )
         if data.startswith(b"E_", start + 4):
-            raise ProtocolError(
-                "this looks like nsqlookupd's TCP port; "
-                "give its HTTP port, usually 4161, as lookupd"
-            )
+            reason = "this looks like nsqlookupd's TCP port; give its HTTP port, usually 4161, "
+            raise ProtocolError(Text(reason, Hint.AS_LOOKUPD))
         sample = data[start : start + 16]
         raise ProtocolError(f"it sent {sample!r}, which is no NSQ frame; is this nsqd's TCP port?")

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from simplensq._hints import Hint, Text
 from simplensq._wire import codecs, commands, frames, refusals
 from simplensq._wire.stream import Stream
 from simplensq.errors import AuthError, ProtocolError, ServerError, TLSError
@@ -44,7 +45,9 @@ def negotiate(
 
     if tls is not None:
         if not offer.get("tls_v1"):
-            raise TLSError("it declined TLS; give it --tls-cert and --tls-key, or pass tls=False")
+            raise TLSError(
+                Text("it declined TLS; give it --tls-cert and --tls-key, or ", Hint.NO_TLS)
+            )
         done, flight = tls.handshake(stream.take_rest())
         while not done:
             done, flight = tls.handshake((yield flight))
@@ -57,7 +60,7 @@ def negotiate(
 
     if offer.get("auth_required"):
         if (key := secret()) is None:
-            raise AuthError("it requires a secret; pass auth_secret")
+            raise AuthError(Text("it requires a secret; ", Hint.GIVE_SECRET))
         yield from _authenticate(stream, key)
 
     return Terms(

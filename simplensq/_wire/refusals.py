@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from simplensq._hints import Hint, Text
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError, TLSError
 
 
@@ -62,11 +63,15 @@ def explain(frame: bytes) -> NSQError:
         return TLSNeeded("it requires TLS; leave tls unset, or pass True or an SSLContext")
     # What nsqd says about authentication is left out, in case it quotes the secret.
     if code == "E_AUTH_FAILED":
-        return AuthFailed(f"{code}: auth_secret is wrong, or nsqd's auth server is down", code)
+        return AuthFailed(
+            Text(f"{code}: ", Hint.SECRET, " is wrong, or nsqd's auth server is down"), code
+        )
     if code == "E_UNAUTHORIZED":
-        return AuthError(f"{code}: auth_secret does not grant this topic, channel or action", code)
+        return AuthError(
+            Text(f"{code}: ", Hint.SECRET, " does not grant this topic, channel or action"), code
+        )
     if code == "E_AUTH_FIRST":
-        return AuthError(f"{code}: it requires a secret; pass auth_secret", code)
+        return AuthError(Text(f"{code}: it requires a secret; ", Hint.GIVE_SECRET), code)
     if "failed to read" in text:
         return ConnectError(f"it received only a part of a command ({text})")
     if "output buffer" in text:

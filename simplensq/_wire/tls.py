@@ -5,6 +5,7 @@ from __future__ import annotations
 import ssl
 from collections.abc import Iterator
 
+from simplensq._hints import Hint, Text
 from simplensq.errors import TLSError
 
 _RECORD = 16_384
@@ -70,11 +71,8 @@ def explain_certificate(error: ssl.SSLCertVerificationError) -> TLSError:
     if lack := _LACKS.get(error.verify_code):
         advice = f"{lack}, so issue it again with that extension"
     else:
-        advice = (
-            "use the name on the certificate and, for your own CA, "
-            "tls=ssl.create_default_context(cafile=...)"
-        )
-    return TLSError(f"its certificate was not accepted ({error.verify_message}); {advice}")
+        advice = Text("use the name on the certificate and, for your own CA, ", Hint.GIVE_CA)
+    return TLSError(Text(f"its certificate was not accepted ({error.verify_message}); ", advice))
 
 
 def _explain(error: Exception) -> TLSError:
@@ -83,7 +81,6 @@ def _explain(error: Exception) -> TLSError:
     reason = getattr(error, "reason", None) or ""  # OpenSSL's name for the alert that it got.
     if "CERTIFICATE" in reason or "UNKNOWN_CA" in reason:
         return TLSError(
-            f"it wants a client certificate that it trusts ({error}); "
-            "give one to the SSLContext with load_cert_chain()"
+            Text(f"it wants a client certificate that it trusts ({error}); ", Hint.GIVE_CERTIFICATE)
         )
     return TLSError(f"TLS failed ({error})")

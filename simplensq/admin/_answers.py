@@ -54,7 +54,7 @@ def check(status: int, body: bytes) -> None:
         message = {}
     refusal = _refusal(status, message.get("message") or message.get("status_txt"))
     if refusal.code == "TLS_REQUIRED" and message.get("https_port") in range(1, 65536):
-        refusal = HTTPSRequired(str(refusal), refusal.code, status=status)
+        refusal = HTTPSRequired(refusal.args[0], refusal.code, status=status)
         refusal.https_port = int(message["https_port"])
     raise refusal
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from simplensq._hints import Hint, Text
 from simplensq._net import addresses
 from simplensq._net.addresses import Address
 from simplensq._net.resolver import Resolver
@@ -111,7 +112,7 @@ class ClusterAdmin:
         self._given = [*map(_Candidate, tcps or [None] * len(urls), urls)] or [*guesses]
         self._listed: list[_Candidate] = []
         self._lookupd_urls = addresses.lookupd_urls(lookupd)
-        self._token = addresses.check_token("lookupd_token", lookupd_token, self._lookupd_urls)
+        self._token = addresses.check_token(Hint.LOOKUPD_TOKEN, lookupd_token, self._lookupd_urls)
 
     def stats(self, topic: str | None = None) -> ClusterStats:
         """Return the counts of every topic, or of one, added up, and each node's own.
@@ -198,8 +199,8 @@ class ClusterAdmin:
             errors += [each for each in outcomes + on_nodes if isinstance(each, NSQError)]
             done = on_nodes.count(True)
         if errors:
-            reasons = " | ".join(map(str, errors))
-            raise IncompleteError(f"{reasons} (done on {done} nsqd)", errors, done)
+            reasons = Text(Text.joined(" | ", errors), f" (done on {done} nsqd)")
+            raise IncompleteError(reasons, errors, done)
         if not done:
             kind = method.partition("_")[2]
             code = f"{kind.upper()}_NOT_FOUND"
@@ -263,14 +264,16 @@ class ClusterAdmin:
                 admin = make_admin(NsqdAdmin, url, candidate.ip, self.timeout, self._tls)
                 info = admin.info()
             if type(port := info.get("tcp_port")) is not int:
-                raise ProtocolError(f"{admin.url} is not an nsqd; give nsqlookupd as lookupd")
+                raise ProtocolError(
+                    Text(f"{admin.url} is not an nsqd; give nsqlookupd ", Hint.AS_LOOKUPD)
+                )
             tcp = candidate.tcp or Address(host, port)
             if candidate.is_guess and port != tcp.port:
                 raise ProtocolError(f"{admin.url} belongs to another nsqd")
         except NSQError as error:
             if candidate.is_guess:
-                error.args = (
-                    f"{error} (give the HTTP address of nsqd {candidate.tcp} as nsqd_http)",
+                error._advice = Text(
+                    f"give the HTTP address of nsqd {candidate.tcp} ", Hint.AS_NSQD_HTTP
                 )
             raise
         return _Node(str(tcp), admin, repr([info.get(key) for key in _IDENTITY]))

@@ -82,7 +82,7 @@ class _Admin:
             return decode(body)
         except NSQError as error:
             subject = "".join(f" {query[key]!r}" for key in ("topic", "channel") if key in query)
-            error.args = (f"{self._program} at {self.url}, {method} {path}{subject}: {error}",)
+            error._at(f"{self._program} at {self.url}, {method} {path}{subject}")
             raise
 
 

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from simplensq._hints import Text
 from simplensq._net import addresses, resolver, sockets
 from simplensq._runtime.clock import monotonic
 from simplensq._runtime.logs import log
@@ -62,7 +63,7 @@ class Watch:
             if node.error and not self._accepts_connections(node):
                 continue  # It cannot be joined now, and it will be checked when it can.
             if risk := self._find_risk(node, self._is_watched):
-                raise BacklogError(f"{risk}; {self._advice}")
+                raise BacklogError(Text(risk, "; ", self._advice))
             self._cleared.add(node.tcp_address)
         self._began_at = int(time.time())
 
@@ -95,7 +96,7 @@ class Watch:
         place = f"nsqd {node.tcp_address}"
         if node.stats is None:
             reason = node.error or "its HTTP address is unknown"
-            return f"{place} cannot be checked for messages that are waiting ({reason})"
+            return Text(f"{place} cannot be checked for messages that are waiting (", reason, ")")
         for topic in node.stats.topics:
             if not (self._is_needed and is_watched(topic.name)):
                 continue

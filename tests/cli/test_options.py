@@ -32,6 +32,8 @@ def test_help_has_an_example_of_each_command(run):
         (["pub", "t", "x", "--secret", SECRET], 2, "no option --secret"),
         (["pub", "t", "x", "--secret-file", SECRET], 2, "cannot read --secret-file"),
         (["pub", "t", "x", "--tls-ca", __file__], 2, "cannot load --tls-ca"),
+        (["pub", "t", "x", "--spool-limit=0"], 2, "--spool-limit"),
+        (["stats", "--nsqd=127.0.0.1:1", "--nsqd-http=[::1]:2,[::1]:3"], 2, "one --nsqd-http for"),
         (["sub", "t", "c", "--idle-timeout=nan"], 2, "--idle-timeout"),
         (["pub", "t", "--file=missing"], 5, "cannot read missing"),
         (["pub", "t", "--whole", "--max-size=3", "--file", __file__], 5, "over 3 bytes"),

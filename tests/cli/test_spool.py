@@ -9,7 +9,7 @@ from tests.support import drain
 
 
 def test_runs_during_an_outage_are_sent_by_the_next_run(run, cluster, topic, tmp_path):
-    path = tmp_path / "spool.db"
+    path = tmp_path / "spool_limit.db"  # An error quotes this name as it is.
     pub = ["pub", topic, "--spool", path, *tcp(cluster)]
     cluster.nsqds[0].stop()
     assert "keeping messages" in run(*pub, "one", "--timeout=0.05").complaint
@@ -17,7 +17,8 @@ def test_runs_during_an_outage_are_sent_by_the_next_run(run, cluster, topic, tmp
     assert json.loads(run("spool", "status", path, "--json").out)["waiting"] == 3
     flush = run("spool", "flush", path, "--timeout=0.05", *tcp(cluster), code=3)
     assert "0 sent, 3 waiting" in flush.complaint
-    assert "--spool-limit" in run(*pub, "x", "--timeout=0.05", "--spool-limit=9", code=6).complaint
+    full = run(*pub, "x", "--timeout=0.05", "--spool-limit=9", code=6).complaint
+    assert "spool_limit.db: it is full; raise --spool-limit" in full
     cluster.nsqds[0].start()
     assert run(*pub, "four") == (b"", "")
     assert sorted(drain(cluster.client(), topic)) == [b"four", b"one", b"three", b"two"]

@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from simplensq import Batch, Client, NSQError, PublishError
 from simplensq._cli import names, servers, signals, terminal
 from simplensq._cli.arguments import count, seconds, word
-from simplensq._cli.failures import Exit, Failure, explain
+from simplensq._cli.failures import DESTINATION_WORDING, WORDING, Exit, Failure, explain
 from simplensq._cli.output import Output
 from simplensq._wire.names import EPHEMERAL, check_durable
 from simplensq.dead_letters import unwrap
@@ -146,8 +146,7 @@ class _Mover:
 def _explain(error: BaseException, is_same_cluster: bool) -> Failure:
     if not isinstance(error, PublishError):
         return explain(error)
-    failure = explain(error.__cause__ or error)
-    return failure if is_same_cluster else servers.about_destination(failure)
+    return explain(error.__cause__ or error, WORDING if is_same_cluster else DESTINATION_WORDING)
 
 
 def _refuse_endless_move(source: servers.Servers, destination: servers.Servers, topic: str) -> None:
@@ -161,7 +160,6 @@ def _refuse_endless_move(source: servers.Servers, destination: servers.Servers, 
     if any(node.identity in identities for node in destinations.nodes):
         raise endless
     if errors := sources.errors or destinations.errors:
-        failure = explain(errors[0])
-        (reason,) = (failure if sources.errors else servers.about_destination(failure)).lines
+        (reason,) = explain(errors[0], WORDING if sources.errors else DESTINATION_WORDING).lines
         risk = f"if the clusters share a node, this feeds {topic!r} into itself without end"
         raise Failure(Exit.DECLINED, f"{risk}, and that cannot be checked: {reason}; or {advice}")

@@ -11,7 +11,7 @@ from itertools import filterfalse
 
 from simplensq import PublishError
 from simplensq._cli import servers, signals
-from simplensq._cli.arguments import count, seconds, word
+from simplensq._cli.arguments import count, positive, seconds, word
 from simplensq._cli.failures import Exit, Failure, explain
 from simplensq._cli.input import Input, Lines, read_lines, too_long
 from simplensq._cli.terminal import Progress
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--spool", metavar="PATH", help="keep messages in this file while no nsqd confirms them")
     add(
         "--spool-limit",
-        type=count,
+        type=positive,
         default=SPOOL_LIMIT,
         metavar="BYTES",
         help="the most that the spool may hold (default: 1 GiB)",
