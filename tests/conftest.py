@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from simplensq.testing import BackendUnavailable, Cluster, available_backends
+from tests.support import join_background
 from tests.support.compose import copy_our_file, project_folder
 
 settings.register_profile(
@@ -58,6 +59,12 @@ def _clean_environment(monkeypatch):
         "NSQ_LOOKUPD_TOKEN",
     ):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _join_background():
+    yield
+    join_background()
 
 
 @pytest.fixture(scope="session")

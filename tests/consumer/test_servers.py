@@ -78,13 +78,15 @@ def test_an_ephemeral_channel_drops_nothing_without_a_memory_queue(
     cluster, bodies = make_cluster(nsqd_flags=["--mem-queue-size=0"]), []
     nsq = direct(cluster)
     with nsq.subscribe(topic, "c#ephemeral") as messages:
-        in_background(messages.run, lambda held: (time.sleep(seconds_each), bodies.append(held)))
+        run = in_background(messages.run, lambda held: bodies.append(time.sleep(seconds_each)))
         eventually(lambda: consumers(cluster, topic, "c#ephemeral")[0].ready_count > 1)
         for body in numbered(100):
             nsq.publish(topic, body)
             time.sleep(0.001)
         # nsqd still drops one that comes while it is writing the one before.
         eventually(lambda: len(bodies) >= 90)
+        messages.stop()
+        run.result(10)
 
 
 def test_a_deflate_level_of_zero_is_understood():

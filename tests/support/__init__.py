@@ -29,9 +29,26 @@ def eventually(condition, timeout=10):
     return result
 
 
+class _Background(Future):
+    """It notes whether the test has asked for its outcome."""
+
+    is_read = False
+
+    def result(self, timeout=None):
+        self.is_read = True
+        return super().result(timeout)
+
+    def exception(self, timeout=None):
+        self.is_read = True
+        return super().exception(timeout)
+
+
+_in_background = []
+
+
 def in_background(function, *args):
-    """Run `function` on a thread that cannot hold up the test run; return its future."""
-    future = Future()
+    """Run `function` on a thread, and return its future. It must end by the end of the test."""
+    future = _Background()
 
     def run():
         try:
@@ -39,8 +56,20 @@ def in_background(function, *args):
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = threading.Thread(target=run, daemon=True)
+    _in_background.append((thread, future))
+    thread.start()
     return future
+
+
+def join_background():
+    """Wait for every thread of `in_background`, and raise any exception that was not read."""
+    started, _in_background[:] = _in_background[:], []
+    for thread, future in started:
+        thread.join(20)
+        assert not thread.is_alive(), "a background thread has outlived its test"
+        if not future.is_read:
+            future.result()
 
 
 def numbered(count, size=0):
