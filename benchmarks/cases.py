@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import mean
 
-from benchmarks.commands import MOVE, PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE
+from benchmarks.commands import MOVE, PRINT_LINES, PUBLISH_LINES, PUBLISH_ONCE, RUN_COMMANDS
 from benchmarks.contenders.job import MAX_IN_FLIGHT
 from benchmarks.environments import PEERS
 from benchmarks.routes import LINKS, ROUTES, Route, longest_round_trip, steady
@@ -131,6 +131,14 @@ _GOAL_CASES = [
         count=20_000,
     ),
     Case(
+        "publish-delayed",
+        "Publish lists of 1000 with a delay, and a pipeline of different delays",
+        "publish",
+        ("simplensq:delayed_pipeline", *OURS),
+        work="delayed_lists",
+        count=20_000,
+    ),
+    Case(
         "spool",
         "Publish lists of 1000 into a spool, and flush one, against publishing them",
         "publish",
@@ -152,8 +160,23 @@ _GOAL_CASES = [
     _drain(
         "workers",
         "batches(1000), run() and run(workers=4) against the plain loop",
-        entries=("simplensq", "simplensq:batches", "simplensq:run", "simplensq:run4"),
+        entries=(
+            "simplensq",
+            "simplensq:batches",
+            "simplensq:run",
+            "simplensq:run4",
+            "simplensq:run_with_telemetry",
+        ),
     ),
+    _drain(
+        "options",
+        "dedupe=True, and requeueing every message, against the plain loop",
+        entries=("simplensq", "simplensq:dedupe", "simplensq:requeue"),
+    ),
+    _fixed(
+        "one-in-flight", "max_in_flight=1", entries=("simplensq", "pynsq"), work="one_in_flight"
+    ),
+    _fixed("rate", "rate=20_000", work="at_rate", count=40_000),
     _drain(
         "telemetry",
         "The plain loop with and without metrics",
@@ -179,6 +202,13 @@ _GOAL_CASES = [
         entries=("simplensq", *PRINT_LINES, *MOVE),
         count=100_000,
         seconds=3,
+    ),
+    _fixed(
+        "run",
+        "Command line: run `true` for each message, against a loop of subprocess.run",
+        trial="run_commands",
+        entries=[*RUN_COMMANDS],
+        count=3000,
     ),
     Case(
         "request",

@@ -74,8 +74,10 @@ PUBLISH_LINES = {
     "simplensq:pub": f"{_CLI} pub {{topic}} --nsqd {{address}}".split(),
     "to_nsq": ["to_nsq", "--topic={topic}", "--nsqd-tcp-address={address}"],
 }
+_SUB = f"sub {{topic}} {CHANNEL} -n {{count}} --nsqd {{address}}"
 PRINT_LINES = {
-    "simplensq:sub": f"{_CLI} sub {{topic}} {CHANNEL} -n {{count}} --nsqd {{address}}".split(),
+    "simplensq:sub": f"{_CLI} {_SUB}".split(),
+    "simplensq:sub_into_cat": ["sh", "-c", f'"$0" -m simplensq {_SUB} | cat', "python"],
     "nsq_tail": [
         "nsq_tail",
         "--topic={topic}",
@@ -87,6 +89,13 @@ PRINT_LINES = {
 }
 _MOVE = f"{_CLI} move {{topic}} {CHANNEL} --to {{topic}}.moved -n {{count}} --nsqd {{address}}"
 MOVE = {"simplensq:move": [*_MOVE.split(), "--nsqd-http={http}"]}
+_SUBPROCESSES = """
+import subprocess
+for _ in range({count}):
+    subprocess.run(["true"], input=bytes(200))
+"""
+_RUN = f"{_CLI} run {{topic}} {CHANNEL} -n {{count}} --nsqd {{address}} -- true"
+RUN_COMMANDS = {"simplensq:run": _RUN.split(), "bare": ["python", "-c", _SUBPROCESSES]}
 
 
 def fill_in(

@@ -158,6 +158,23 @@ def _goals() -> Iterator[tuple[str, Reading, str, float]]:
             AT_LEAST,
             limit,
         )
+    for title, case, entry, rival, limit in (
+        ("dedupe=True: rate / plain loop", "options", ":dedupe", "simplensq", 0.65),
+        ("Requeueing every message: rate / plain loop", "options", ":requeue", "simplensq", 0.4),
+        ("max_in_flight=1: rate / pynsq", "one-in-flight", "", "pynsq", 0.8),
+        (
+            "run(), telemetry, no SDK: rate / without",
+            "workers",
+            ":run_with_telemetry",
+            "simplensq:run",
+            0.5,
+        ),
+        ("publish_many with a delay: rate / bare", "publish-delayed", "", "bare", 0.85),
+        ("pipeline of delays: rate / bare", "publish-delayed", ":delayed_pipeline", "bare", 0.85),
+        ("simplensq run: rate / subprocess.run", "run", ":run", "bare", 0.8),
+    ):
+        yield title, _versus(case, "rate", rival, f"simplensq{entry}"), AT_LEAST, limit
+    yield "rate=20_000: µs of CPU for each message", _figure("rate", "cpu_us"), AT_MOST, 10
     for case, tool, limit in ("pub", "to_nsq", 20), ("sub", "nsq_tail", 5):
         reading = _versus(case, "rate", tool, f"simplensq:{case}")
         yield f"simplensq {case}: rate / {tool}", reading, AT_LEAST, limit

@@ -193,6 +193,17 @@ class Trial:
         _expect("published", self.servers.published(), self.count)
         return figures
 
+    def run_commands(self) -> Figures:
+        self.servers.create_channel()
+        self.servers.load(self.count)
+        self._await_backlog(self.count)
+        nsqd_before = self.servers.cpu_seconds()
+        with self._child(self._command(commands.RUN_COMMANDS)) as child:
+            figures = self._figures(child.wait_for_exit(), nsqd_before)
+        if self.entry != "bare":
+            _expect("finished", self.servers.finished(), self.count)
+        return figures
+
     def _print_lines(self) -> Figures:
         command = self._command(commands.PRINT_LINES)
         with tempfile.TemporaryFile() as lines:

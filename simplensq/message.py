@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
@@ -85,8 +86,9 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
     """
 
     _arrival: Origin
-    _verdict: Any = None  # It is set only where ``max_attempts`` makes a difference.
-    _expired = False  # It timed out or lost its connection, and has not been acknowledged.
+    _expired = False  # ``Held`` sets it while a delivery that has expired is unacknowledged.
+    _is_in_batch = False  # ``MaxAttempts`` sets it if the message shares a batch with others.
+    _key: Hashable = None  # ``Dedupe`` sets it.
 
     id = cast(str, property(itemgetter(0), doc=_ID_DOC))
     body = cast(bytes, property(itemgetter(1), doc="The bytes that were published."))
@@ -196,5 +198,6 @@ class Batch(_Acknowledgeable, list[Message]):
 
 def check_requeue(delay: float | timedelta | None, backoff: bool) -> float | None:
     """Check the arguments of a ``requeue``, and return the delay in seconds."""
-    checks.flag("backoff", backoff)
+    if type(backoff) is not bool:
+        checks.flag("backoff", backoff)
     return None if delay is None else checks.delay("delay", delay)

@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Sequence
 
-from benchmarks.contenders.job import CHANNEL, MAX_IN_FLIGHT, Job, host_and_port
+from benchmarks.contenders.job import CHANNEL, DELAY, MAX_IN_FLIGHT, Job, host_and_port
 from benchmarks.contenders.meter import Handler, Meter
 
 OK = b"\0\0\0\x06\0\0\0\0OK"
@@ -68,6 +68,16 @@ def publish_lists(job: Job, meter: Meter) -> None:
     for bodies in lists:
         sock.sendall(mpub(topic, bodies))
         sock.recv(len(OK))
+    meter.stop()
+
+
+def delayed_lists(job: Job, meter: Meter) -> None:
+    line, lists = f"DPUB {job.topic} {DELAY * 1000}\n".encode(), job.lists()
+    meter.start()
+    sock = connect(job.addresses[0])
+    for bodies in lists:
+        sock.sendall(b"".join([line + pack_size(len(body)) + body for body in bodies]))
+        confirm(sock, len(bodies))
     meter.stop()
 
 

@@ -11,7 +11,7 @@ from benchmarks.contenders.job import CHANNEL, MAX_IN_FLIGHT, Job
 from benchmarks.contenders.meter import Meter
 
 
-def consume(job: Job, meter: Meter) -> None:
+def consume(job: Job, meter: Meter, max_in_flight: int = MAX_IN_FLIGHT) -> None:
     async def main() -> None:
         handle = meter.start_consuming()
         nsq.Reader(
@@ -19,13 +19,17 @@ def consume(job: Job, meter: Meter) -> None:
             CHANNEL,
             message_handler=lambda message: handle(message.body) or True,
             nsqd_tcp_addresses=job.addresses,
-            max_in_flight=MAX_IN_FLIGHT,
+            max_in_flight=max_in_flight,
             tls_options={"ca_certs": job.ca_file},
             **job.features,
         )
         await asyncio.Event().wait()
 
     uvloop.run(main())
+
+
+def one_in_flight(job: Job, meter: Meter) -> None:
+    consume(job, meter, max_in_flight=1)
 
 
 def publish(job: Job, meter: Meter) -> None:

@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
 import simplensq
-from benchmarks.contenders.job import CHANNEL, LIST_LENGTH, Job
+from benchmarks.contenders.job import CHANNEL, DELAY, LIST_LENGTH, Job
 from benchmarks.contenders.meter import Meter
 
 _LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus, simplensq.Spool
@@ -18,7 +19,7 @@ _LAZY_IMPORTS = simplensq.Subscription, simplensq.Bus, simplensq.Spool
 
 def _client(job: Job) -> simplensq.Client:
     if job.transport == "plain":
-        return simplensq.Client(job.addresses, telemetry=job.work == "telemetry")
+        return simplensq.Client(job.addresses, telemetry="telemetry" in job.work)
     if job.transport == "tls":
         import ssl
 
@@ -26,12 +27,28 @@ def _client(job: Job) -> simplensq.Client:
     return simplensq.Client(job.addresses, compression=job.transport)
 
 
-def consume(job: Job, meter: Meter) -> None:
+def consume(job: Job, meter: Meter, **options: object) -> None:
     handle = meter.start_consuming()
     with _client(job) as nsq:
-        for message_id, body in nsq.subscribe(job.topic, CHANNEL):
+        for message_id, body in nsq.subscribe(job.topic, CHANNEL, **options):
             handle(body)
             nsq.finish(message_id)
+
+
+dedupe = partial(consume, dedupe=True)
+one_in_flight = partial(consume, max_in_flight=1)
+at_rate = partial(consume, rate=20_000)
+
+
+def requeue(job: Job, meter: Meter) -> None:
+    """Requeue every message that is timed, and then finish them all."""
+    handle = meter.start_consuming()
+    with _client(job) as nsq, nsq.subscribe(job.topic, CHANNEL) as messages:
+        for message_id, body in islice(messages, job.count):
+            handle(body)
+            nsq.requeue(message_id, delay=0, backoff=False)
+        for message in messages:
+            message.finish()
 
 
 def telemetry(job: Job, meter: Meter) -> None:
@@ -39,13 +56,12 @@ def telemetry(job: Job, meter: Meter) -> None:
     from opentelemetry import metrics
     from opentelemetry.sdk.metrics import MeterProvider, export
 
-    import simplensq._telemetry  # noqa: F401
-
     with open(os.devnull, "w") as nowhere:
         reader = export.PeriodicExportingMetricReader(
             export.ConsoleMetricExporter(out=nowhere), 1000
         )
         metrics.set_meter_provider(MeterProvider([reader]))
+        _client(job).close()  # This imports the telemetry before the clock starts.
         consume(job, meter)
 
 
@@ -66,6 +82,12 @@ def run(job: Job, meter: Meter, workers: int = 1) -> None:
 
 def run4(job: Job, meter: Meter) -> None:
     run(job, meter, workers=4)
+
+
+def run_with_telemetry(job: Job, meter: Meter) -> None:
+    """No SDK is set up."""
+    _client(job).close()
+    run(job, meter)
 
 
 def _compute(seconds: float, message: object) -> None:
@@ -135,6 +157,25 @@ def publish_lists(job: Job, meter: Meter) -> None:
     with _client(job) as nsq:
         for bodies in lists:
             nsq.publish_many(job.topic, bodies)
+        meter.stop()
+
+
+def delayed_lists(job: Job, meter: Meter) -> None:
+    lists = job.lists()
+    meter.start()
+    with _client(job) as nsq:
+        for bodies in lists:
+            nsq.publish_many(job.topic, bodies, delay=DELAY)
+        meter.stop()
+
+
+def delayed_pipeline(job: Job, meter: Meter) -> None:
+    topic, bodies = job.topic, job.bodies()
+    meter.start()
+    with _client(job) as nsq:
+        with nsq.pipeline() as pipe:
+            for number, body in enumerate(bodies):
+                pipe.publish(topic, body, delay=DELAY + number % LIST_LENGTH)
         meter.stop()
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from simplensq._consumer.ioloop import IOLoop
-from simplensq._consumer.retries import Retries, Verdict
 from simplensq._runtime import checks, hooks
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq.errors import NSQError
@@ -21,7 +20,8 @@ if TYPE_CHECKING:
     from simplensq._consumer.dedupe import Dedupe
 
 _ID = r"[0-9A-Za-z]{16}@(?:\S+:\d+|unix://\S+)/\S+/\S+"
-_MOST_EXPIRED = 100_000
+_MOST_EXPIRED = 100_000  # Their records take about 30 MiB.
+_MOST_ORIGINS = 10_000  # A client that makes subscriptions without end forgets the oldest.
 
 
 class Action(enum.Enum):
@@ -49,6 +49,15 @@ class Expired(NamedTuple):
     received_at: float
 
 
+class Policies(NamedTuple):
+    """What a subscription's options make of its acknowledgements."""
+
+    dead_letter: Callable[[Message], object] | None = None
+    is_last_try: Callable[[Message], bool] | None = None
+    retry_delay: Callable[[Message], float | timedelta] | None = None
+    longest_delay: float = 0
+
+
 class Held:
     """The messages that one client has yielded, and that have not been acknowledged.
 
@@ -60,39 +69,62 @@ class Held:
 
     def __init__(self, ioloop: IOLoop) -> None:
         self._ioloop = ioloop
+        self._log = RateLimitedLog()
+        self._origins: OrderedDict[str, None] = OrderedDict()
         self.messages: dict[str, Message] = {}
         self.expired: OrderedDict[str, Expired] = OrderedDict()
         """These keep no body. The lock guards changes."""
         hooks.reset_after_fork(self)
 
     def after_fork(self) -> None:
+        self._origins.clear()
         self.messages.clear()
         self.expired.clear()
 
-    def finish(self, message_id: str) -> None:
-        if message := self.find(message_id):
-            message.finish()
+    def add_origin(self, id_suffix: str) -> None:
+        """Note that ids which end like this may be yielded. The I/O thread calls this."""
+        self._origins[id_suffix] = None
+        if len(self._origins) > _MOST_ORIGINS:
+            self._origins.popitem(last=False)
+
+    def finish(self, message_id: str, message: Message | None = None) -> None:
+        """Finish the delivery that is held under this id. With ``message``, only that one."""
+        try:
+            held = self.messages[message_id]
+            acks: Acks = held._arrival.acks  # type: ignore[assignment]
+            if message is not None and message is not held:
+                raise KeyError
+            # Python handles signals around calls, and there is none between these two.
+            del self.messages[message_id]
+            acks.finished.append(message_id)
+        except (KeyError, TypeError):
+            if message is None and (found := self._find(message_id)):
+                found.finish()
+            else:
+                self.acknowledge_expired(Ack(Action.FINISH, message_id), message)
         else:
-            self.acknowledge_expired(Ack(Action.FINISH, message_id))
+            if dedupe := acks.dedupe:
+                dedupe.finished(held)
+            if acks.must_wake:
+                acks.wake()
 
     def requeue(self, message_id: str, delay: float | None, is_failure: bool) -> None:
-        if message := self.find(message_id):
+        if message := self._find(message_id):
             message._requeue(delay, is_failure)
         else:
             self.acknowledge_expired(Ack(Action.REQUEUE, message_id, delay, is_failure))
 
     def touch(self, message_id: str) -> None:
-        if message := self.find(message_id):
+        if message := self._find(message_id):
             message.touch()
-
-    def find(self, message_id: str) -> Message | None:
-        return self.messages.get(check_id(message_id)) or self.from_parent.get(message_id)
 
     def expire(self, message_id: str, acks: Acks) -> Message | None:
         """Move a message of this subscription to ``expired``. Return it if it was still held."""
         message = self.messages.get(message_id)
         if message is None or message._arrival.acks is not acks:
             return None
+        if dedupe := acks.dedupe:
+            dedupe.expired(message)
         with self._ioloop.lock:
             # It is entered first, so that a thread that misses it in ``messages`` finds it here.
             self.expired[message_id] = Expired(acks, message._arrival.received_at)
@@ -119,12 +151,25 @@ class Held:
 
     def acknowledge_expired(self, ack: Ack, message: Message | None = None) -> None:
         """Pass on an acknowledgement for a message that is not held, unless it is a repeat."""
-        if not (expired := self.claim_expired(check_id(ack.message_id), message)):
+        if not (expired := self.claim_expired(ack.message_id, message)):
             return
         if ack.action is Action.FINISH and (later := self.messages.get(ack.message_id)):
             later.finish()
         else:
             expired.acks.add(ack._replace(expired=expired))
+
+    def _find(self, message_id: str) -> Message | None:
+        """Return the message that is held. An id that is not may be a repeat, or a mistake."""
+        if isinstance(message_id, str) and (message := self.messages.get(message_id)):
+            return message
+        message = self.from_parent.get(check_id(message_id))
+        if message is None and message_id[message_id.index("@") :] not in self._origins:
+            self._log.warning(
+                "%s was not yielded by this client in this process, so nothing is sent for it. "
+                "Acknowledge it through the client that received it",
+                message_id,
+            )
+        return message
 
 
 class Acks:
@@ -135,64 +180,39 @@ class Acks:
         held: Held,
         ioloop: IOLoop,
         wake: Callable[[], None],
-        retries: Retries,
-        dead_letter: Callable[[Message], object] | None,
-        dedupe: Dedupe | None,
-        retry_delay: Callable[[Message], float | timedelta] | None = None,
+        policies: Policies,
+        dedupe: Dedupe | None = None,
     ) -> None:
-        self._held = held
+        self.held = held
+        self._policies = policies
+        self.dedupe = dedupe
         self._ioloop = ioloop
-        self._wake = wake
-        self._retries = retries
-        self._dead_letter = dead_letter
-        self._dedupe = dedupe
-        self._retry_delay = retry_delay
+        self.wake = wake
+        self._is_closed = False
         self.log = RateLimitedLog()
         self.finished: list[str] = []
         self.others: deque[Ack] = deque()
-        self.after_finish: Callable[[str], None] | None = None
-        """If it is set, it must be called after each append to ``finished``."""
-        self.is_closed = False
+        self.must_wake = False
+        """No turn is due soon, so the next acknowledgement must ask. ``Delivery`` sets it."""
         self.late = 0
-        self.wake_on_next(False)
 
     def close(self) -> None:
         """Count all that still comes as late, and let go of the subscription's other parts."""
-        self.is_closed, self._wake, self._retries = True, lambda: None, Retries(None)
-        self._dead_letter = self._dedupe = self._retry_delay = None
-
-    def wake_on_next(self, is_wanted: bool) -> None:
-        """Say whether the next acknowledgement must wake the I/O thread, or can wait for it."""
-        self._must_wake = is_wanted
-        self.after_finish = self._after_finish if is_wanted or self._dedupe else None
+        self._is_closed, self.wake = True, lambda: None
+        self._policies, self.dedupe = Policies(), None
 
     def finish(self, message: Message) -> None:
-        held, message_id = self._held.messages, message[0]
-        try:
-            if held[message_id] is message:
-                # Python handles signals around calls, and there is none between these two.
-                del held[message_id]
-                self.finished.append(message_id)
-                if after_finish := self.after_finish:
-                    after_finish(message_id)
-                return
-        except KeyError:
-            pass
-        if message._expired:
-            self._held.acknowledge_expired(Ack(Action.FINISH, message_id), message)
+        self.held.finish(message[0], message)
 
     def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
         """Requeue a message, or make it a dead letter. Return False if this is a repeat."""
-        is_last_try = (
-            is_failure
-            and message._verdict is not Verdict.SHARED_BATCH
-            and self._retries.is_last_try(message.id, message.attempts)
-        )
-        if delay is None and self._retry_delay and not is_last_try:
-            delay = self._ask_for_delay(self._retry_delay, message)
+        _, is_last_try, retry_delay, _ = self._policies
+        is_last = is_failure and is_last_try and is_last_try(message)
+        if delay is None and retry_delay and not is_last:
+            delay = self._ask_for_delay(retry_delay, message)
         if not (ack := self._claim_to_requeue(message, delay, is_failure)):
             return False
-        if is_last_try and ack.expired is None:
+        if is_last and ack.expired is None:
             self._make_dead_letter(message, ack, "it failed on its last try")
         else:
             self.add(ack)
@@ -200,7 +220,7 @@ class Acks:
 
     def reject(self, message: Message) -> None:
         """Make a message a dead letter now or, with no ``dead_letter``, requeue it for long."""
-        delay = None if self._dead_letter else self._retries.delays.maximum
+        delay = None if self._policies.dead_letter else self._policies.longest_delay
         if not (ack := self._claim_to_requeue(message, delay, is_failure=False)):
             return
         if delay is None:
@@ -218,7 +238,10 @@ class Acks:
     def give_up(self, message: Message) -> None:
         """Make a message a dead letter without trying it."""
         if self._claim(message):
-            reason = "it was never acknowledged, so it may kill its consumer or take too long"
+            reason = (
+                "it keeps coming back without having failed, so it may kill its consumer, take "
+                "too long, or be requeued with backoff=False too often"
+            )
             message.error = NSQError(reason)
             self._make_dead_letter(message, Ack(Action.REQUEUE, message.id), reason)
 
@@ -228,18 +251,18 @@ class Acks:
             self.add(Ack(Action.REQUEUE, message.id, delay=0))
 
     def touch(self, message: Message) -> None:
-        if self._held.messages.get(message.id) is message:
+        if self.held.messages.get(message.id) is message:
             self.add(Ack(Action.TOUCH, message.id))
 
     def add(self, ack: Ack) -> None:
-        if ack.action is Action.FINISH and (dedupe := self._dedupe):
-            dedupe.finished(ack.message_id)
-        if self.is_closed:
+        if ack.action is Action.FINISH and (dedupe := self.dedupe):
+            dedupe.finished_late(ack.message_id)
+        if self._is_closed:
             self.count_late(ack.message_id)
             return
         self.others.append(ack)
-        if self._must_wake or ack.is_failure or ack.expired:
-            self._wake()
+        if self.must_wake or ack.is_failure or ack.expired:
+            self.wake()
 
     def count_late(self, message_id: str) -> None:
         def count() -> None:
@@ -252,28 +275,22 @@ class Acks:
             message_id,
         )
 
-    def _after_finish(self, message_id: str) -> None:
-        if dedupe := self._dedupe:
-            dedupe.finished(message_id)
-        if self._must_wake:
-            self._wake()
-
     def _claim(self, message: Message) -> bool:
-        held = self._held
-        if held.messages.get(message.id) is not message or not held.messages.pop(message.id, None):
+        held, message_id = self.held, message[0]
+        if held.messages.get(message_id) is not message or not held.messages.pop(message_id, None):
             return False
-        # Forget any earlier timeout, so that a later finish() by id is not taken for a late one.
-        held.claim_expired(message.id)
+        if held.expired:  # Otherwise a later finish() by id would be taken for a late one.
+            held.claim_expired(message_id)
         return True
 
     def _claim_to_requeue(
         self, message: Message, delay: float | None, is_failure: bool
     ) -> Ack | None:
         """Return the REQ for a delivery that is held or has expired, or None for a repeat."""
-        ack = Ack(Action.REQUEUE, message.id, delay, is_failure)
+        ack = Ack(Action.REQUEUE, message[0], delay, is_failure)
         if self._claim(message):
             return ack
-        expired = self._held.claim_expired(message.id, message)
+        expired = self.held.claim_expired(message.id, message)
         return ack._replace(expired=expired) if expired else None
 
     def _ask_for_delay(
@@ -288,7 +305,9 @@ class Acks:
     def _make_dead_letter(self, message: Message, ack: Ack, reason: str) -> None:
         """Finish the message once ``dead_letter`` has taken it. Otherwise send ``ack``."""
         try:
-            if (dead_letter := self._dead_letter) is None:  # The subscription has just closed.
+            if (
+                dead_letter := self._policies.dead_letter
+            ) is None:  # The subscription has just closed.
                 return
             checks.has_run("dead_letter", dead_letter(message))
             ack = Ack(Action.DEAD_LETTER, message.id, expired=ack.expired)

@@ -7,16 +7,57 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Literal
 
-from simplensq._consumer.retries import Verdict
-from simplensq.message import Message
+from simplensq._consumer.connection import Connection
+from simplensq._wire import frames
+from simplensq.message import Acknowledger, Message
 
-if TYPE_CHECKING:
-    from simplensq._consumer.in_flight import Arrival
-    from simplensq._consumer.rate import RateLimit
 
-Entry = tuple[Message, "Arrival"]
+class Arrival:
+    """What the messages of one read share, so that each costs little more than its pair."""
+
+    return_at = math.inf
+    """When its messages are handed back, if no reader has taken them. ``HandBack`` sets it."""
+    is_surplus = False
+    """They came although the loop had enough, as several nodes sent at once. Likewise."""
+    review_at = -math.inf
+    """None of its messages needs a TOUCH or times out before this. ``Timeouts`` sets it."""
+
+    def __init__(
+        self, connection: Connection, acks: Acknowledger, read: frames.Frames, now: float
+    ) -> None:
+        self.connection = connection
+        self.acks = acks
+        self.received_at = now
+        self.ids = connection.message_ids(read)
+        self.size_each = read.size / len(read.ids)
+        self.touched_until: dict[str, float] = {}
+        """When each message that has been touched times out. ``InFlight`` sets it."""
+        self.redeliveries: dict[str, int] = {}
+        """The attempts of each message that is not on its first."""
+        if frames.has_redeliveries(read.stamps):
+            for message_id, stamp in zip(self.ids, read.stamps, strict=True):
+                if (attempts := frames.read_stamp(stamp)[1]) != 1:
+                    self.redeliveries[message_id] = attempts
+        self._stamps = read.stamps
+        self._index: dict[str, bytes] | None = None
+
+    def attempts(self, message_id: str) -> int:
+        return self.redeliveries.get(message_id, 1)
+
+    def timestamp(self, message_id: str) -> float:
+        if self._index is None:
+            self._index = dict(zip(self.ids, self._stamps, strict=True))
+        return frames.read_stamp(self._index[message_id])[0] / 1e9
+
+    def deadline(self, message_id: str) -> float:
+        """Return when nsqd times the message out."""
+        first = self.received_at + self.connection.terms.msg_timeout
+        return self.touched_until.get(message_id, first)
+
+
+Entry = tuple[Message, Arrival]
 """The reader joins the two. That is cheaper than doing it for many messages in advance."""
 
 
@@ -42,16 +83,16 @@ class Wait:
         self.outcome: Signal | Exception | None = None
 
     def end(self, outcome: Signal | Exception) -> None:
-        """Wake the reader. One with part of a batch yields that before it ends or raises."""
+        """Wake the reader, from the I/O thread. Part of a batch is yielded before any end."""
         is_final = outcome is not Signal.MESSAGES
         self.outcome = Signal.YIELD_BATCH if is_final and self.has_batch else outcome
         self.notify(None)
 
 
 class Reader:
-    """One running loop. Only its own thread writes the fields that describe it."""
+    """One running loop. Its own thread writes its fields, except for ``is_cancelled``."""
 
-    __slots__ = ("batch", "clock", "counted", "is_cancelled", "message", "thread", "wait")
+    __slots__ = ("batch", "clock", "is_cancelled", "message", "thread", "wait")
 
     def __init__(self) -> None:
         self.message: Message | None = None
@@ -61,8 +102,6 @@ class Reader:
         self.thread = 0
         self.clock = 0.0, math.inf
         """Its seconds of work up to its last wait, and when that wait ended."""
-        self.counted = 0.0
-        """The seconds of work that the I/O thread has taken note of."""
 
     @property
     def in_hand(self) -> Sequence[Message]:
@@ -71,154 +110,129 @@ class Reader:
         return self.batch if message is None else (message,)
 
     def cancel(self) -> None:
-        """End the loop at its present or next wait."""
+        """End the loop at its present or next wait. Any thread may call this."""
         self.is_cancelled = True
         if wait := self.wait:
-            wait.end(Signal.END)
+            wait.notify(None)
+
+
+class Turn:
+    """What a subscription finds at the start of one turn of the I/O loop."""
+
+    __slots__ = ("asked", "now", "readers", "round_trip", "waits")
+
+    def __init__(self, buffer: Buffer, now: float, round_trip: float) -> None:
+        self.now = now
+        self.round_trip = round_trip
+        """The longest of any connection."""
+        self.readers = [*buffer.readers.copy()]
+        self.waits: list[Wait] = []
+        self.asked = 0
+        """How many messages those waits are for."""
+        for reader in self.readers:
+            if (wait := reader.wait) and wait.outcome is None:
+                self.waits.append(wait)
+                self.asked += wait.count
 
 
 class Buffer:
-    """Readers pop from ``messages``. The methods are for the I/O thread."""
+    """A prefetched message is in one of three queues. The methods are for the I/O thread."""
 
-    def __init__(self, rate: float | None = None) -> None:
-        self.rate: RateLimit | None = None
-        """If it is set, readers take messages only while they hold the lock."""
-        if rate is not None:
-            from simplensq._consumer.rate import RateLimit
-
-            self.rate = RateLimit(rate)
+    def __init__(self) -> None:
         self.messages: deque[Entry] = deque()
+        """Readers pop from this one."""
         self.withheld: deque[Entry] = deque()
-        """These move to ``messages`` only when a reader is waiting: retries, and all in backoff."""
-        self.readers: dict[Reader, None] = {}
-        self.is_paused = self.is_stopped = False
-        self.is_open = True
-        """It is neither paused nor stopped."""
-        self.fresh_until = -math.inf
-        """No message times out before this. After it, readers wait for the I/O thread to check."""
-        self.wake_on_wait = True
-        """A reader that starts to wait must wake the I/O thread."""
-        self.quorum = 1
-        """How many readers must be waiting for the subscription to count as idle."""
-        self.skipped = 0
-        """Messages that were taken and not yielded. The lock guards changes."""
-        self.return_at = math.inf
-        """No message is due to be handed back before this."""
+        """A rule releases these into ``messages``, and only for a reader that is waiting."""
+        self.stale: deque[Entry] = deque()
+        """These may have timed out, so they are only waiting to be handed back."""
         self.added = 0
         """Messages that have been taken or are waiting. Those withdrawn are not counted."""
-        self._sizes: deque[tuple[int, float]] = deque()  # ``added`` after each read; its bytes.
         self.size = 0.0
         """About how many bytes of messages were waiting at the last ``update_size``."""
+        self._sizes: deque[tuple[int, float]] = deque()  # ``added`` after each read; its bytes.
+
+        self.readers: dict[Reader, None] = {}
+        """Each reader adds and removes itself."""
+        self.skipped = 0
+        """Messages that were taken and not yielded. Readers add to it under the lock."""
+        self.closed_by: set[Literal["pause", "stop"]] = set()
+        """Readers take nothing unless this is empty. Any thread may add to it."""
+        self.quorum = 1
+        """How many readers must be waiting for the subscription to be idle. ``run`` sets it."""
+        self.opens_at = -math.inf
+        """A reader that has had to wait is not served before this. ``RateLimit`` sets it."""
+        self.fresh_until = -math.inf
+        """No message times out before this, so readers may take them. ``Delivery`` sets it."""
+        self.wake_on_wait = True
+        """A reader that starts to wait must wake the I/O thread. ``Delivery`` sets it."""
 
     def __len__(self) -> int:
-        return len(self.messages) + len(self.withheld)
+        return len(self.messages) + len(self.withheld) + len(self.stale)
 
     @property
     def taken(self) -> int:
         """How many messages readers have taken so far."""
-        return self.added - len(self.messages) - len(self.withheld)
-
-    def is_throttled(self, now: float) -> bool:
-        """Tell whether ``rate`` keeps the readers from taking a message now."""
-        return self.rate is not None and now < self.rate.next_at
+        return self.added - len(self)
 
     def waits(self) -> list[Wait]:
         """Return the waits that have not ended."""
-        waits = [reader.wait for reader in self.readers.copy()]
-        return [wait for wait in waits if wait and wait.outcome is None]
+        return Turn(self, 0, 0).waits
 
-    def update_is_open(self) -> None:
-        """Any thread may call this. The second step undoes a race between resume and stop."""
-        self.is_open = not (self.is_paused or self.is_stopped)
-        if self.is_stopped:
-            self.is_open = False
+    def add(self, entries: list[Entry], queue: deque[Entry]) -> None:
+        """Add messages of one read to one of the three queues."""
+        if entries:
+            size = entries[0][1].size_each * len(entries)
+            self.added += len(entries)
+            self.size += size
+            self._sizes.append((self.added, size))
+            queue.extend(entries)
 
     def update_size(self) -> None:
         """Subtract from ``size`` the reads that have been taken whole."""
         sizes = self._sizes
-        if not (self.messages or self.withheld):
+        if not (self.messages or self.withheld or self.stale):
             sizes.clear()
-            self.size, self.return_at = 0.0, math.inf
+            self.size = 0.0
             return
         taken = self.taken
         while sizes and sizes[0][0] <= taken:
             self.size -= sizes.popleft()[1]
 
-    def add(self, entries: list[Entry], size_each: float, withhold: bool) -> None:
-        """Add messages of one read."""
-        if count := len(entries):
-            if (return_at := entries[0][1].return_at) < self.return_at:
-                self.return_at = return_at
-            self.added += count
-            self.size += size_each * count
-            self._sizes.append((self.added, size_each * count))
-            (self.withheld if withhold else self.messages).extend(entries)
-
-    def withdraw(self, is_chosen: Callable[[Message, Arrival], bool]) -> list[Entry]:
-        """Remove the chosen messages, except for any that a reader gets to first."""
+    def withdraw(
+        self, is_chosen: Callable[[Message, Arrival], bool], *queues: deque[Entry]
+    ) -> list[Entry]:
+        """Remove the chosen messages from these queues or all, unless a reader is first."""
         chosen: list[Entry] = []
-        size = 0
-        for queue in self.messages, self.withheld:
+        for queue in queues or (self.messages, self.withheld, self.stale):
             kept: list[Entry] = []
             for entry in _pop_all(queue):
                 (chosen if is_chosen(*entry) else kept).append(entry)
-            size += sum(len(message[1]) for message, _ in kept)
             queue.extend(kept)
         if chosen:
             self.added -= len(chosen)
-            self._sizes, self.size = deque([(self.added, size)]), size
+            self.size = sum(len(message[1]) for message, _ in self._entries())
+            self._sizes = deque([(self.added, self.size)])
         return chosen
 
     def ids(self) -> set[str]:
-        entries = _pop_all(self.messages)  # A deque cannot be iterated while readers pop from it.
-        self.messages.extend(entries)
-        return {message.id for message, _ in (*entries, *self.withheld)}
+        return {message[0] for message, _ in self._entries()}
 
     def withhold_all(self) -> None:
         self.withheld.extendleft(reversed(_pop_all(self.messages)))
 
-    def release_first_deliveries(self, most: float) -> None:
-        for entry in _pop_all(self.withheld):
-            is_released = not (entry[0]._verdict or entry[1].is_stale) and len(self.messages) < most
-            (self.messages if is_released else self.withheld).append(entry)
-
-    def choose_withheld(self, count: int, allow_suspect: bool) -> list[Entry]:
-        """Return up to ``count`` withheld messages to ``release``. At most one is a suspect."""
-        chosen: list[Entry] = []
-        for entry in self.withheld:
-            if len(chosen) >= count:
-                break
-            if entry[1].is_stale:
-                continue
-            if entry[0]._verdict is not Verdict.SUSPECT:
-                chosen.append(entry)
-            elif allow_suspect and not chosen and not self.messages:
-                return [self._choose_suspect(entry)]
-        return chosen
-
-    def _choose_suspect(self, first: Entry) -> Entry:
-        """Let the nodes take turns to go first, from one crash to the next.
-
-        Otherwise a node that answers sooner could bring the message that kills the process ahead
-        of another node's innocent one every time.
-        """
-        fresh = (entry for entry in self.withheld if not entry[1].is_stale)
-        suspects = (entry for entry in fresh if entry[0]._verdict is Verdict.SUSPECT)
-        choose = min if first[1].attempts(first[0].id) % 2 else max
-        return choose(suspects, key=lambda each: each[1].connection.target)
+    def make_all_stale(self) -> None:
+        self.stale.extend(_pop_all(self.messages) + _pop_all(self.withheld))
 
     def release(self, entries: list[Entry]) -> None:
         for entry in entries:
-            if entry in self.withheld:  # It is not if its connection has just been lost.
+            with suppress(ValueError):  # Its connection has just been lost.
                 self.withheld.remove(entry)
                 self.messages.append(entry)
 
-    def verdicts_in_use(self, readers: list[Reader]) -> set[Verdict]:
-        """Return the verdicts on what was last released, and on what the readers are running."""
-        verdicts = {message._verdict for reader in readers for message in reader.in_hand[:1]}
-        with suppress(IndexError):
-            verdicts.add(self.messages[-1][0]._verdict)
-        return {each for each in verdicts if each and each is not Verdict.SHARED_BATCH}
+    def _entries(self) -> list[Entry]:
+        entries = _pop_all(self.messages)  # A deque cannot be iterated while readers pop from it.
+        self.messages.extend(entries)
+        return [*entries, *self.withheld, *self.stale]
 
 
 def _pop_all(queue: deque[Entry]) -> list[Entry]:

@@ -15,10 +15,11 @@ from simplensq._net.transport import Transport
 from simplensq._wire import commands, frames, refusals
 from simplensq.errors import NSQError, ProtocolError, ServerError
 
-_STRAGGLER_WAIT = 0.03
-_HAND_BACK_PAUSE = 0.05  # Seconds after which an error for an earlier hand-back would have come.
-_LARGEST_HAND_BACK = 128
-_WRITE_FAILURE_MEMORY = 600.0
+_STRAGGLER_WAIT = 0.03  # Seconds after CLOSE_WAIT by which nsqd has flushed a last message.
+_LONGEST_STRAGGLER_WAIT = 0.5  # A slow reply to CLS makes that wait longer, up to this.
+_WRITE_FAILURE_MEMORY = 600.0  # Seconds after which a node's disk is given another chance.
+_NOP_AFTER = 1.25  # Heartbeat intervals. nsqd drops a client that has been silent for two.
+_DEAD_AFTER = 1.75  # Heartbeat intervals of silence. The checks add up to an eighth of one.
 
 
 class Target(NamedTuple):
@@ -33,6 +34,7 @@ class Connection:
 
     :param unwritten: The connection enters itself here when it has commands to write.
     :param timeout: Seconds for which a ping or CLS may go unanswered while no data is moving.
+    :param write_failure: That of the connection that this one replaces.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Connection:
         unwritten: dict[Connection, None],
         now: float,
         timeout: float,
+        write_failure: tuple[float, NSQError] | None = None,
     ) -> None:
         transport.socket.setblocking(False)
         self.target = target
@@ -57,10 +60,10 @@ class Connection:
         """The last read ended in the middle of a frame."""
         self.is_closing = False
         self.close_confirmed = False
-        self.awaits_writable = False
-        self.write_failure: tuple[float, NSQError] | None = None
+        self.write_failure = write_failure
         """When and why nsqd could not store a requeued message, if that has happened lately."""
         self.pinged_at = self.pong_at = -math.inf
+        """``pong_at`` is when every ping had its reply. It is infinity while one has none."""
         self._timeout = timeout
         self._transport = transport
         self._unwritten = unwritten
@@ -71,8 +74,6 @@ class Connection:
         self._heard_at = self._spoke_at = self._moved_at = now
         self._pings = 0
         self._awaits_reply_since = self._close_deadline = math.inf
-        self._handed_back_at = -math.inf
-        self._hand_back_step = self._hand_back_left = 1
         self._requeue_on_close: list[str] = []
 
     @property
@@ -80,21 +81,42 @@ class Connection:
         return self.write_failure[1] if self.write_failure else None
 
     def read(self, now: float, buffer: memoryview) -> Iterator[frames.Frames]:
-        """Read once. The replies that are yielded are errors for FIN, REQ or TOUCH."""
+        """Read once. Each reply that is yielded must be passed to ``take_reply``."""
         try:
             data = self._transport.receive_through(buffer)
         except BlockingIOError:
             return
-        self._heard_at, stream, has_replies = now, self._transport.stream, False
+        self._heard_at, stream, has_only_replies = now, self._transport.stream, False
         self.is_receiving = True  # The bytes may all stay in a layer, such as TLS.
         for read in stream.frames(data):
             self.is_receiving = stream.is_in_frame
             if read.replies:
-                has_replies = not read.ids
-                read.replies[:] = [each for each in read.replies if not self._handle(each, now)]
+                has_only_replies = not read.ids
             yield read
-        if not has_replies:  # Heartbeats do not bring a reply any nearer.
+        if not has_only_replies:  # Heartbeats do not bring a reply any nearer.
             self._moved_at = now
+
+    def take_reply(self, reply: frames.Reply, now: float) -> refusals.FailedAck | None:
+        """Deal with a reply. Return it if it refuses a FIN, REQ or TOUCH, or ends the last ping."""
+        if reply.is_error:
+            if (failed := refusals.failed_ack(reply.text)) is None:
+                raise refusals.explain(reply.text)
+            if failed.is_lost:
+                reason = f"nsqd {self.target.address} cannot store messages ({failed.reason})"
+                self.write_failure = now, ServerError(reason, "E_REQ_FAILED")
+            return failed if not failed.is_pong or self._take_pong(now) else None
+        if reply.text == frames.HEARTBEAT:
+            self.send(commands.NOP)
+        elif reply.text == frames.CLOSE_WAIT:
+            self.close_confirmed = True
+        else:
+            raise ProtocolError(f"it said {reply.text[:40]!r}, which answers nothing")
+        return None
+
+    def message_ids(self, read: frames.Frames) -> list[str]:
+        """Add the origin to nsqd's ids. One join and one split cost far less than a loop."""
+        suffix = self.id_suffix
+        return (f"{suffix} ".encode().join(read.ids).decode() + suffix).split(" ")
 
     def send(self, command: bytes) -> None:
         self._commands.append(command)
@@ -126,34 +148,13 @@ class Connection:
             self._awaits_reply_since = min(self._awaits_reply_since, now)
 
     def check_heartbeat(self, now: float, interval: float) -> None:
-        if now > self._heard_at + 1.75 * interval or now > self._reply_deadline(now):
+        if now > self._heard_at + _DEAD_AFTER * interval or now > self._reply_deadline(now):
             raise TimeoutError
         # Heartbeats can be stuck behind a backlog, so replying to them is not enough.
-        if now > self._spoke_at + 1.25 * interval:
+        if now > self._spoke_at + _NOP_AFTER * interval:
             self.send(commands.NOP)
         if self.write_failure and now > self.write_failure[0] + _WRITE_FAILURE_MEMORY:
             self.write_failure = None
-
-    def may_hand_back(self, now: float) -> bool:
-        """Tell whether one more message may be handed back now, and count it if so.
-
-        nsqd destroys a requeued message that it cannot store. So messages go back in growing
-        steps, and each step waits until a ping has shown that the one before caused no error.
-        """
-        if self.write_error or self._pings:
-            return False
-        if now > self._handed_back_at + _HAND_BACK_PAUSE + 2 * self.window.size.round_trip.seconds:
-            self._hand_back_step = self._hand_back_left = 1
-        self._handed_back_at = now
-        self._hand_back_left -= 1
-        return self._hand_back_left >= 0
-
-    def confirm_hand_back(self, now: float) -> None:
-        """Ask for the next step, if ``may_hand_back`` has had to say no."""
-        if self._hand_back_left < 0:
-            self._hand_back_step = min(4 * self._hand_back_step, _LARGEST_HAND_BACK)
-            self._hand_back_left = self._hand_back_step
-            self.ping(now, must_reply=False)
 
     def begin_close(self, now: float, message_ids: list[str]) -> None:
         """Start to close, so that no acknowledgement is lost and no message is left to time out.
@@ -192,7 +193,8 @@ class Connection:
             raise TimeoutError
         if self.close_confirmed and not self.output and self.is_open:
             if self._half_close_at is None:
-                wait = min(_STRAGGLER_WAIT + 2 * (now - self._close_began_at), 0.5)
+                took = now - self._close_began_at
+                wait = min(_STRAGGLER_WAIT + 2 * took, _LONGEST_STRAGGLER_WAIT)
                 self._half_close_at = now + wait * self.window.may_still_deliver
             if now < self._half_close_at:
                 return min(self._half_close_at, deadline)
@@ -203,8 +205,17 @@ class Connection:
 
     def close(self) -> None:
         self.is_open = False
-        self._unwritten.pop(self, None)
         self._transport.close()
+
+    def _take_pong(self, now: float) -> bool:
+        """Tell whether this was the reply to the last ping."""
+        if self._pings != 1:
+            self._pings = max(self._pings - 1, 0)
+            return False
+        self._pings, self.pong_at = 0, now
+        if not self.is_closing:
+            self._awaits_reply_since = math.inf
+        return True
 
     def _reply_deadline(self, now: float) -> float:
         """A reply can be behind much data in either direction, so only a standstill counts."""
@@ -219,27 +230,3 @@ class Connection:
         if not self.write_error:  # Otherwise they are safer in flight, until they time out.
             for message_id in message_ids:
                 self.send(commands.req(message_id, 0))
-
-    def _handle(self, reply: frames.Reply, now: float) -> bool:
-        """Deal with a reply that concerns the connection, and tell whether this was one."""
-        if reply.is_error:
-            if (failed := refusals.failed_ack(reply.text)) is None:
-                raise refusals.explain(reply.text)
-            if failed.is_lost:
-                reason = f"nsqd {self.target.address} cannot store messages ({failed.reason})"
-                self.write_failure = now, ServerError(reason, "E_REQ_FAILED")
-            if not failed.is_pong:
-                return False
-            self._pings = max(self._pings - 1, 0)
-            self._handed_back_at = now
-            if not self._pings:
-                self.pong_at = now
-                if not self.is_closing:
-                    self._awaits_reply_since = math.inf
-        elif reply.text == frames.HEARTBEAT:
-            self.send(commands.NOP)
-        elif reply.text == frames.CLOSE_WAIT:
-            self.close_confirmed = True
-        else:
-            raise ProtocolError(f"it said {reply.text[:40]!r}, which answers nothing")
-        return True

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from simplensq._consumer.acks import Acks, Held
-from simplensq._consumer.buffer import Buffer, Signal
+from simplensq._consumer.acks import Acks, Held, Policies
+from simplensq._consumer.attempts import MaxAttempts
+from simplensq._consumer.buffer import Buffer, Signal, Turn
 from simplensq._consumer.connection import Connection, Target
+from simplensq._consumer.connections import Connections
 from simplensq._consumer.dedupe import Dedupe
 from simplensq._consumer.delivery import Delivery
 from simplensq._consumer.discovery import Connector, Discovery
 from simplensq._consumer.ending import Ending
-from simplensq._consumer.in_flight import message_ids
 from simplensq._consumer.ioloop import Handler, IOLoop
 from simplensq._consumer.observer import Observer
 from simplensq._consumer.options import Options
 from simplensq._consumer.poller import LookupdPoller
-from simplensq._consumer.rdy import Window
+from simplensq._consumer.rate import RateLimit
 from simplensq._consumer.retries import Retries
 from simplensq._consumer.stats import NodeStats, State, Stats
 from simplensq._net.dialer import FAILURES, Dialer
@@ -32,6 +33,10 @@ from simplensq._runtime.logs import log
 from simplensq.errors import NSQError
 
 _SEEN_EMPTY = 1.0  # Seconds for which a node must have had nothing, if it then closes by itself.
+_CHECKS = 8  # Connections are checked so many times in a heartbeat interval.
+_PROBE_AFTER = 0.75  # Heartbeat intervals with no message. A probe then ends within one interval.
+_CLOSING_TIME = 0.9  # Of the timeout. The rest is for waking the thread that called close().
+_CLOSE_AFTER_FAILURE = 0.1  # Seconds. A frozen node must not make subscribe() overrun its deadline.
 
 
 class Shared:
@@ -71,22 +76,22 @@ class Consumer(Handler):
         self.shared = shared
         self._ioloop = ioloop = shared.ioloop
         self._settings = shared.dialer.settings
-        self.buffer = Buffer(options.rate)
-        self.dedupe = Dedupe(options.dedupe_key, ioloop) if options.dedupe_key else None
-        self._retries = Retries(options.max_attempts, options.retry_delays)
-        self.acks = Acks(
-            shared.held,
-            ioloop,
-            self.wake,
-            self._retries,
-            options.dead_letter_function(publish),
-            self.dedupe,
-            options.retry_delay_function,
+        self.buffer = Buffer()
+        self._retries = Retries(options.retry_delays)
+        self.rate = RateLimit(options.rate, self.buffer) if options.rate else None
+        self.dedupe = Dedupe(options.dedupe_key) if options.dedupe_key else None
+        most = options.max_attempts
+        self.max_attempts = MaxAttempts(most, self._retries) if most else None
+        policies = Policies(
+            dead_letter=options.dead_letter_function(publish),
+            is_last_try=self.max_attempts.is_last_try if self.max_attempts else None,
+            retry_delay=options.retry_delay_function,
+            longest_delay=options.retry_delays.maximum,
         )
+        self.acks = Acks(shared.held, ioloop, self.wake, policies, self.dedupe)
         self._close_requested = self._close_when_done = False
         self._start_outcome: SimpleQueue[NSQError | None] = SimpleQueue()
         self._is_starting = True
-        self._stops_at = math.inf
         self.lacks_workers = False
         """``run`` sets this while none of its processes can work."""
         self._stats_requests: deque[SimpleQueue[Stats]] = deque()
@@ -99,7 +104,7 @@ class Consumer(Handler):
 
     @property
     def is_stopped(self) -> bool:
-        return self.buffer.is_stopped
+        return "stop" in self.buffer.closed_by
 
     def after_fork(self) -> None:
         self.buffer.withdraw(lambda *_: True)
@@ -117,7 +122,7 @@ class Consumer(Handler):
                 raise error
         except BaseException:
             with suppress(RuntimeError):
-                self.close(0.1)  # A frozen node must not make the call overrun its deadline.
+                self.close(_CLOSE_AFTER_FAILURE)
             raise
 
     def start(self) -> None:
@@ -133,13 +138,14 @@ class Consumer(Handler):
             self._ioloop.wake(self)
 
     def pause(self, is_paused: bool) -> None:
-        self.buffer.is_paused = is_paused
-        self.buffer.update_is_open()
+        if is_paused:
+            self.buffer.closed_by.add("pause")
+        else:
+            self.buffer.closed_by.discard("pause")
         self.wake()
 
     def stop(self) -> None:
-        self.buffer.is_stopped = True
-        self.buffer.update_is_open()
+        self.buffer.closed_by.add("stop")
         self.wake()
 
     def close_when_done(self) -> None:
@@ -178,7 +184,7 @@ class Consumer(Handler):
         """Any thread may call this. It may miss the acknowledgements of the last few ms."""
         in_flight: dict[Target, int] = {}
         errors: dict[Target, NSQError | None] = {}
-        for window, connection in self._connections.copy().items():
+        for window, connection in self._connections.all.copy().items():
             target = connection.target
             in_flight[target] = in_flight.get(target, 0) + window.in_flight
             errors[target] = errors.get(target) or connection.write_error
@@ -231,8 +237,9 @@ class Consumer(Handler):
         failure = NSQError(f"the subscription failed: {error!r}")
         failure.__cause__ = error
         self._discovery.close()
-        for connection in list(self._connections.values()):
-            self._drop(connection)
+        for connection in list(self._connections.all.values()):
+            self._connections.remove(connection)
+            self._delivery.in_flight.abandon(connection)
         self._reset()
         self._leave(Phase.CLOSED if self._close_requested else Phase.DETACHED, failure)
 
@@ -241,110 +248,77 @@ class Consumer(Handler):
         self.wake()
 
     def _reset(self) -> None:
-        shared = self.shared
-        self._connections: dict[Window, Connection] = {}
-        self._current: dict[Target, Connection] = {}  # The others have been replaced.
-        self._replaced: dict[Connection, None] = {}
-        self._unwritten: dict[Connection, None] = {}
-        self._checked_at = 0.0
+        options, shared, buffer = self.options, self.shared, self.buffer
+        self._checks_due = -math.inf
+        self._connections = Connections(self._ioloop, self, self._lose)
         self._discovery = Discovery(
-            self.options, shared.dialer, shared.poller, shared.connector, self.wake
+            options, shared.dialer, shared.poller, shared.connector, self.wake
         )
         self._delivery = Delivery(
-            self.options,
-            self.buffer,
+            options,
+            buffer,
             self.acks,
-            shared.held,
             self._retries,
+            self.max_attempts,
+            self.rate,
             self.observer.message_type,
         )
-        self._ending = Ending(self.options, self._delivery, self._discovery, self._retries)
-        self.buffer.wake_on_wait = True
+        self._ending = Ending(
+            options, buffer, self._delivery, self._connections, self._discovery, self._retries
+        )
 
     def _run(self, now: float, ready: list[Connection]) -> float:
         """Take one turn: collect acknowledgements, read, plan RDY, write, and wake the loops."""
-        delivery, discovery, ending = self._delivery, self._discovery, self._ending
-        if self.options.duration is not None and self.buffer.readers:
-            self._stops_at = min(self._stops_at, now + self.options.duration)
-        if now >= self._stops_at and not self.is_stopped:
-            self.stop()
-        if delivery.begin_turn(now):
-            ending.raise_if_abandoned(now)
+        connections, delivery, discovery = self._connections, self._delivery, self._discovery
+        turn = delivery.begin_turn(now)
         for connection in ready:
-            self._read(connection, now)
-        # The checks of all subscriptions fall on the same moments, so that they share a wake-up.
-        period = self._settings.heartbeat_interval / 8
-        if now // period > self._checked_at // period or ending.is_checking_idle:
+            self._read(connection, turn)
+        if now >= self._checks_due or self._ending.idle_check:
             self._check_connections(now)
         if discovery.is_due(now):
             for target, transport in discovery.update(now):
                 self._use(target, transport, now)
-            ending.forget_losses_on_stopped_nodes()
+            self._ending.forget_losses_on_stopped_nodes()
 
-        for window in delivery.plan(now):
-            if window in self._connections:
-                self._unwritten[self._connections[window]] = None
-        while self._unwritten:
-            self._write(self._unwritten.popitem()[0], now)
-
-        due = self._close_replaced(now) if self._replaced else math.inf
-        due = min(due, ending.update(now, delivery.end_turn(now), self._current.values()))
+        changed, released = delivery.plan(turn)
+        connections.write(now, changed, ready)
+        due = connections.close_replaced(now) if connections.replaced else math.inf
+        due = min(due, self._ending.update(turn, delivery.end_turn(turn, released)))
         if self._is_starting:
             due = min(due, self._check_start(now))
-        if self._unwritten:
+        if connections.unwritten:
             return now
-        if now < self._stops_at:
-            due = min(due, self._stops_at)
-        return min(due, delivery.due, discovery.due, (now // period + 1.001) * period)
+        return min(due, delivery.due, discovery.due, self._checks_due)
 
-    def _read(self, connection: Connection, now: float) -> None:
-        if connection.window not in self._connections:
+    def _read(self, connection: Connection, turn: Turn) -> None:
+        delivery, window, now = self._delivery, connection.window, turn.now
+        if window not in self._connections.all:
             return
-        if connection.awaits_writable:
-            self._unwritten[connection] = None
         try:
             for read in connection.read(now, self._ioloop.read_buffer):
                 for reply in read.replies:
-                    self._delivery.in_flight.refused(connection, reply.text)
+                    if failed := connection.take_reply(reply, now):
+                        delivery.refused(connection, failed, now)
                 if read.ids and connection.is_closing:
-                    connection.requeue_on_close(message_ids(connection, read))
+                    connection.requeue_on_close(connection.message_ids(read))
                 elif read.ids:
-                    self._delivery.receive(connection, read, now)
+                    delivery.receive(turn, connection, read)
         except FAILURES as error:
             self._lose(connection, error, now)
-        else:
-            if connection.is_receiving:
-                self._delivery.allocator.received_part(connection.window, now)
-            if connection.pong_at == now:  # The next step of a hand-back may be waiting for this.
-                self._delivery.allocator.pinged(connection.window, now - connection.pinged_at)
-                self.buffer.return_at = now
-            if connection.window.probe.is_miscounted and self._is_current(connection):
-                self._discovery.replace(connection.target)
-
-    def _write(self, connection: Connection, now: float) -> None:
-        try:
-            connection.write(now)
-        except FAILURES as error:
-            self._lose(connection, error, now)
-        else:
-            if connection.output or connection.awaits_writable:
-                self._watch(connection)
-
-    def _watch(self, connection: Connection) -> None:
-        if (has_output := bool(connection.output)) != connection.awaits_writable:
-            connection.awaits_writable = has_output
-            self._ioloop.watch(connection.socket, self, connection, has_output)
+            return
+        if connection.is_receiving:
+            delivery.allocator.received_part(window, now)
+        if window.probe.is_miscounted and window in delivery.allocator.windows:
+            self._discovery.replace(connection.target)
 
     def _check_connections(self, now: float) -> None:
-        self._checked_at, interval = now, self._settings.heartbeat_interval
-        for connection in list(self._connections.values()):
-            try:
-                connection.check_heartbeat(now, interval)
-            except FAILURES as error:
-                self._lose(connection, error, now)
-            else:
-                if now > connection.window.probe.checked_at + 0.75 * interval:
-                    self._delivery.allocator.probe(connection.window)
+        interval = self._settings.heartbeat_interval
+        # The checks of all subscriptions fall on the same moments, so that they share a wake-up.
+        self._checks_due = (math.floor(now * _CHECKS / interval) + 1.001) * interval / _CHECKS
+        self._connections.check_heartbeats(now, interval)
+        for window in self._delivery.allocator.windows:
+            if now > window.probe.checked_at + _PROBE_AFTER * interval:
+                self._delivery.allocator.probe(window)
 
     def _check_start(self, now: float) -> float:
         outcome = self._discovery.start_outcome(now)
@@ -354,89 +328,57 @@ class Consumer(Handler):
             return math.inf
         return outcome
 
-    def _is_current(self, connection: Connection) -> bool:
-        return self._current.get(connection.target) is connection
-
     def _use(self, target: Target, transport: Transport | None, now: float) -> None:
         """Start to read from a new connection. An earlier one stays for its acknowledgements."""
-        if earlier := self._current.pop(target, None):
+        if earlier := self._connections.replace(target):
             self._delivery.allocator.remove(earlier.window, now)
-            self._replaced[earlier] = None
         if transport:
             channel, timeout = self.options.channel, self._settings.timeout
-            connection = Connection(target, channel, transport, self._unwritten, now, timeout)
-            if earlier:
-                connection.write_failure = earlier.write_failure
-            self._connections[connection.window] = self._current[target] = connection
-            self._ioloop.watch(connection.socket, self, connection, write=False)
+            connection = self._connections.add(target, channel, transport, now, timeout)
+            self.shared.held.add_origin(connection.id_suffix)
             self._delivery.add(connection)
-
-    def _close_replaced(self, now: float) -> float:
-        for connection in self._replaced:
-            if not (connection.window.in_flight or connection.is_closing):
-                connection.begin_close(now, [])
-        if closing := [each for each in self._replaced if each.is_closing]:
-            self._ending.restart_idle_timeout()  # They may still requeue messages.
-        return self._continue_closes(now, closing)
+            self._ending.connected(target)
 
     def _close(self, now: float, ready: list[Connection]) -> float:
         if self.phase is Phase.RUNNING:
             self.phase = Phase.CLOSING
             self._discovery.close()
-            self._current.clear()
-            unacknowledged = self._delivery.close(now)
-            self._ending.warn_if_none_finished(self.buffer.taken)
-            for connection in self._connections.values():
-                if not connection.is_closing:
-                    message_ids = unacknowledged.get(connection, [])
-                    connection.begin_close(now, message_ids)
-                connection.close_by(now + self._settings.timeout * 0.9)
+            prefetched, unacknowledged = len(self.buffer), self._delivery.close(now)
+            deadline = now + _CLOSING_TIME * self._settings.timeout
+            self._connections.begin_closing(now, unacknowledged, deadline)
+            self._ending.warn_of_unfinished(sum(map(len, unacknowledged.values())) - prefetched)
         for connection in ready:
-            self._read(connection, now)
-        due = self._continue_closes(now, list(self._connections.values()))
-        if not self._connections:
+            self._read(connection, Turn(self.buffer, now, 0))
+        due = self._connections.continue_closing(now)
+        if not self._connections.all:
             self._leave(Phase.CLOSED, None)
-        return due
-
-    def _continue_closes(self, now: float, connections: list[Connection]) -> float:
-        due = math.inf
-        for connection in connections:
-            try:
-                due = min(due, connection.continue_close(now))
-            except FAILURES as error:
-                self._lose(connection, error, now)
-            else:
-                self._watch(connection)
         return due
 
     def _lose(self, connection: Connection, cause: Exception, now: float) -> None:
         dialer, window, address = self.shared.dialer, connection.window, connection.target.address
-        error = dialer.diagnose(address, cause)
+        error, was_replaced = (
+            dialer.diagnose(address, cause),
+            connection in self._connections.replaced,
+        )
         # A window is marked as idle only during a turn, and there may have been none since.
         silence = now - window.silent_since
         is_long_idle = window.slots > 0 and silence > _SEEN_EMPTY + window.size.patience
         is_idle = window.is_idle or is_long_idle
         # On a connection that went silent, a message may have been on its way.
         is_expecting = window.promised and (not is_idle or isinstance(cause, TimeoutError))
-        was_busy = window.in_flight or is_expecting or connection.is_receiving
-        if was_busy:
-            self._ending.lost(connection, now)
-        if self._is_current(connection):
-            del self._current[connection.target]
-            self._discovery.lost(connection.target, error, now, is_long_idle and not was_busy)
-        elif connection not in self._replaced and connection.close_confirmed:
-            dialer.events.emit("closed", address)
-        elif connection not in self._replaced:
-            dialer.events.emit("disconnected", address, error)
-        self._drop(connection)
-        self._delivery.allocator.remove(window, now)
-
-    def _drop(self, connection: Connection) -> None:
-        self._ioloop.unwatch(connection.socket)
-        connection.close()
-        del self._connections[connection.window]
-        self._replaced.pop(connection, None)
+        was_busy = bool(window.in_flight or is_expecting or connection.is_receiving)
+        self._connections.remove(connection)
         self._delivery.in_flight.abandon(connection)
+        self._delivery.allocator.remove(window, now)
+        self._ending.lost(connection, now, was_busy)
+        if was_replaced:
+            return
+        if self.phase is Phase.RUNNING:
+            self._discovery.lost(connection.target, error, now, is_long_idle and not was_busy)
+        elif connection.close_confirmed:
+            dialer.events.emit("closed", address)
+        else:
+            dialer.events.emit("disconnected", address, error)
 
     def _leave(self, phase: Phase, error: NSQError | None) -> None:
         """Leave the I/O loop, and release every thread that is waiting for this subscription."""
@@ -456,10 +398,10 @@ class Consumer(Handler):
     def _state(self, now: float, is_busy: bool) -> State:
         if self.phase is not Phase.RUNNING or not self._discovery.is_reachable():
             return "disconnected"
-        if self.buffer.is_paused:
+        if "pause" in self.buffer.closed_by:
             return "paused"
         if self.lacks_workers or self._ending.is_stalled(now):
             return "stalled"
         if self._delivery.is_backing_off:
             return "backing off"
-        return "working" if is_busy or self.buffer.is_throttled(now) else "idle"
+        return "working" if is_busy or now < self.buffer.opens_at else "idle"

@@ -1,82 +1,79 @@
-"""Recognising repeats of messages that were finished a short while ago."""
+"""Recognising repeats of messages that were finished a short while ago.
+
+Readers use it with no lock. A race can only make it forget a key early, and never skip a message
+that is not a repeat.
+"""
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
 
-from simplensq._consumer.ioloop import IOLoop
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq.message import Message
 
 MAX_KEYS = 100_000
 MAX_SIZE = 32 << 20
 
-_MOST_PARTS = 1000
+_MOST_PARTS = 1000  # The size of a key with more parts than this is that of its first ones.
 
 
 class Dedupe:
-    """Keeps whole keys, never digests: a false match would lose a message."""
+    """It keeps whole keys, never digests: a false match would lose a message."""
 
-    def __init__(self, key: Callable[[Message], Hashable], ioloop: IOLoop) -> None:
+    def __init__(self, key: Callable[[Message], Hashable]) -> None:
         self._key = key
-        self._ioloop = ioloop
         self._log = RateLimitedLog()
-        self._yielded = _Recent()  # Message id to key.
-        self._finished = _Recent()  # Key to itself.
+        self._finished = _Recent()  # From each key to None.
+        self._expired = _Recent()  # From an id to its key, as only the id may be finished.
 
     def is_repeat(self, message: Message) -> bool:
         """Tell whether to skip it. A message with no key, or whose key fails, is never skipped."""
         try:
             key = self._key(message)
-            hash(key)
+            if key in self._finished.newer or key in self._finished.older:
+                return True
         except Exception as error:
             self._log.error("dedupe failed on %s, so it is not skipped", message.id, cause=error)
-            return False
-        if key is None:
-            return False
-        return not self._ioloop.call_locked(self._add_if_new, message.id, key, _size_of(key))
+        else:
+            message._key = key
+        return False
 
-    def finished(self, message_id: str) -> None:
-        self._ioloop.call_locked(self._move_to_finished, message_id)
+    def finished(self, message: Message) -> None:
+        if (key := message._key) is not None:
+            self._finished.put(key, None)
 
-    def _add_if_new(self, message_id: str, key: Hashable, size: int) -> bool:
-        if is_new := key not in self._finished.items:
-            self._yielded.put(message_id, key, size)
-        return is_new
+    def expired(self, message: Message) -> None:
+        if message._key is not None:
+            self._expired.put(message.id, message._key)
 
-    def _move_to_finished(self, message_id: str) -> None:
-        key, size = self._yielded.pop(message_id)
+    def finished_late(self, message_id: str) -> None:
+        key = self._expired.newer.get(message_id, self._expired.older.get(message_id))
         if key is not None:
-            self._finished.put(key, key, size)
+            self._finished.put(key, None)
 
 
 class _Recent:
-    """A mapping that forgets its oldest values when they are too many or too large."""
+    """A mapping in two halves. When the newer one is full, the older one is forgotten."""
 
     def __init__(self) -> None:
-        self.items: OrderedDict[Hashable, tuple[Hashable, int]] = OrderedDict()
+        self.newer: dict[Hashable, Hashable] = {}
+        self.older: dict[Hashable, Hashable] = {}
         self._size = 0
 
-    def put(self, name: Hashable, value: Hashable, size: int) -> None:
-        self.pop(name)
-        self.items[name] = value, size
-        self._size += size
-        while len(self.items) > MAX_KEYS or (self._size > MAX_SIZE and self.items):
-            self.pop(next(iter(self.items)))
-
-    def pop(self, name: Hashable) -> tuple[Hashable, int]:
-        value, size = self.items.pop(name, (None, 0))
-        self._size -= size
-        return value, size
+    def put(self, name: Hashable, value: Hashable) -> None:
+        self.newer[name] = value
+        key = name if value is None else value
+        self._size += len(key) if type(key) is str else _size_of(key)
+        if len(self.newer) >= MAX_KEYS or 2 * self._size > MAX_SIZE:
+            self.older, self.newer, self._size = self.newer, {}, 0
 
 
 def _size_of(key: object) -> int:
     """Return the bytes that a key keeps alive, such as those of a body inside a tuple."""
-    if type(key) in (str, bytes, int):
+    if type(key) in (bytes, int):
         return sys.getsizeof(key)
     parts = [key]
     for part in parts:

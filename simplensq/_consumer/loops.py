@@ -11,13 +11,10 @@ from threading import get_ident
 from typing import cast
 
 from simplensq._consumer.buffer import Entry, Reader, Signal, Wait
-from simplensq._consumer.consumer import Consumer, Phase
-from simplensq._consumer.retries import Verdict
+from simplensq._consumer.consumer import Consumer
 from simplensq._runtime import hooks, tasks
 from simplensq._runtime.clock import monotonic
 from simplensq.message import Batch, Message
-
-_ALONE = (Verdict.LAST_TRY, Verdict.SUSPECT)
 
 
 class Loops:
@@ -31,7 +28,12 @@ class Loops:
         self._consumer = consumer
         self._buffer = consumer.buffer
         self._held = consumer.shared.held.messages
-        self._may_skip = bool(consumer.dedupe or consumer.options.max_attempts)
+        self._take: Callable[[], Entry] = self._buffer.messages.popleft
+        """It raises IndexError if no message may be taken."""
+        if consumer.rate:
+            self._take = partial(consumer.shared.ioloop.call_locked, consumer.rate.take)
+        self._is_repeat = consumer.dedupe.is_repeat if consumer.dedupe else None
+        self._verdicts = consumer.max_attempts
 
     def __del__(self) -> None:
         if consumer := vars(self).get("_consumer"):  # An interrupt can cut __init__ short.
@@ -41,12 +43,12 @@ class Loops:
         self, reader: Reader, notify: Callable[[None], object] | None = None
     ) -> Generator[Message, None, None]:
         """Yield messages. With ``notify``, yield None in place of waiting."""
-        buffer, held, may_skip = self._buffer, self._held, self._may_skip
-        take, signals = self._choose_take(), SimpleQueue[None]()
+        buffer, held, take, signals = self._buffer, self._held, self._take, SimpleQueue[None]()
+        closed_by, may_skip = buffer.closed_by, bool(self._is_repeat or self._verdicts)
         try:
             self._enter(reader)
             while True:
-                while buffer.is_open and monotonic() < buffer.fresh_until:
+                while not closed_by and monotonic() < buffer.fresh_until:
                     try:
                         message, arrival = take()
                     except IndexError:
@@ -56,13 +58,14 @@ class Loops:
                     if not (may_skip and self._skip(message)):
                         yield message
                 reader.message = None
-                wait = self._begin_wait(reader, Wait(1, False, notify or signals.put))
-                while wait.outcome is None:
+                wait = Wait(1, False, notify or signals.put)
+                signal = self._begin_wait(reader, wait)
+                while not (signal or wait.outcome is not None or reader.is_cancelled):
                     if notify:
                         yield cast(Message, None)
                     else:
                         tasks.wait_for(signals)
-                if not self._end_wait(reader, wait):
+                if not self._end_wait(reader, signal or wait.outcome):
                     return
         finally:
             self._leave(reader)
@@ -76,72 +79,60 @@ class Loops:
                 batch = batch_type([m for m in gathered if held.get(m[0]) is m])
                 if len(batch) < len(gathered):
                     self._count_skipped(len(gathered) - len(batch))
-                if len(batch) > 1 and self._consumer.options.max_attempts == 1:
-                    for message in batch:
-                        message._verdict = Verdict.SHARED_BATCH
+                if self._verdicts:
+                    self._verdicts.batched(batch)
                 if batch:
                     yield batch
         finally:
             self._leave(reader)
 
     def _gather(self, reader: Reader, size: int, longest_wait: float) -> list[Message]:
-        buffer, held, may_skip = self._buffer, self._held, self._may_skip
-        take, signals = self._choose_take(), SimpleQueue[None]()
+        buffer, signals, deadline = self._buffer, SimpleQueue[None](), math.inf
         reader.batch = batch = list[Message]()
-        deadline = math.inf
         while True:
-            count = size - len(batch) if buffer.is_open and monotonic() < buffer.fresh_until else 0
-            with suppress(IndexError):
-                for _ in range(count):
-                    message, arrival = take()
-                    is_alone = may_skip and message._verdict in _ALONE
-                    if is_alone and batch:
-                        buffer.messages.appendleft((message, arrival))
-                        return batch
-                    message._arrival = arrival
-                    batch.append(message)
-                    held[message[0]] = message
-                    if may_skip and self._skip(message):
-                        batch.pop()
-                    elif is_alone:
-                        return batch
+            is_open = not buffer.closed_by and monotonic() < buffer.fresh_until
+            if is_open and self._fill(batch, size):
+                return batch
             if batch:
                 deadline = min(deadline, monotonic() + longest_wait)
-            if len(batch) == size or monotonic() >= deadline:
+            if monotonic() >= deadline:
                 return batch
-            wait = self._begin_wait(reader, Wait(size - len(batch), bool(batch), signals.put))
+            wait = Wait(size - len(batch), bool(batch), signals.put)
+            signal = self._begin_wait(reader, wait)
             with suppress(Empty):
-                while wait.outcome is None:
+                while not signal and wait.outcome is None:
                     tasks.wait_for(signals, deadline)
-            if not self._end_wait(reader, wait):
+            if not self._end_wait(reader, signal or wait.outcome):
                 return batch
 
-    def _choose_take(self) -> Callable[[], Entry]:
-        """Return a function that takes a message, or raises IndexError if none may be taken."""
-        buffer, rate = self._buffer, self._buffer.rate
-        if rate is None:
-            return buffer.messages.popleft
-
-        def take_at_rate() -> Entry:
-            if buffer.is_throttled(now := monotonic()):
-                raise IndexError
-            entry = buffer.messages.popleft()
-            rate.taken(now)
-            return entry
-
-        return partial(self._consumer.shared.ioloop.call_locked, take_at_rate)
+    def _fill(self, batch: list[Message], size: int) -> bool:
+        """Add the messages that are ready, and tell whether the batch is complete."""
+        held, take, verdicts = self._held, self._take, self._verdicts
+        may_skip = bool(self._is_repeat or verdicts)
+        with suppress(IndexError):
+            while len(batch) < size:
+                if verdicts and batch and verdicts.needs_own_batch(self._buffer.messages[0]):
+                    return True
+                message, arrival = entry = take()
+                message._arrival = arrival
+                batch.append(message)
+                held[message[0]] = message
+                if may_skip and self._skip(message):
+                    batch.pop()
+                elif verdicts and verdicts.needs_own_batch(entry):
+                    return True
+        return len(batch) == size
 
     def _skip(self, message: Message) -> bool:
         """Acknowledge the message in place of the user, if it is hopeless or a repeat."""
-        consumer = self._consumer
-        is_hopeless = message._verdict is Verdict.HOPELESS
-        if not (is_hopeless or (consumer.dedupe and consumer.dedupe.is_repeat(message))):
-            return False
-        self._count_skipped(1)
-        if is_hopeless:
-            consumer.acks.give_up(message)
-        else:
+        if self._verdicts and self._verdicts.is_hopeless(message._arrival.attempts(message[0])):
+            self._count_skipped(1)
+            self._consumer.acks.give_up(message)
+        elif self._is_repeat and self._is_repeat(message):
+            self._count_skipped(1)
             message.finish()
+        else:
+            return False
         return True
 
     def _count_skipped(self, count: int) -> None:
@@ -159,30 +150,26 @@ class Loops:
         self._buffer.readers.pop(reader, None)
         self._consumer.wake()
 
-    def _begin_wait(self, reader: Reader, wait: Wait) -> Wait:
-        buffer, consumer, now = self._buffer, self._consumer, monotonic()
+    def _begin_wait(self, reader: Reader, wait: Wait) -> Signal | None:
+        """Return a signal if there is no need to wait after all."""
+        buffer, now = self._buffer, monotonic()
         worked, since = reader.clock
         reader.clock = worked + now - since, math.inf
         reader.wait = wait
         # In this order, either the I/O thread sees the wait or this thread sees the messages.
         must_wake = buffer.wake_on_wait
-        if buffer.is_stopped or reader.is_cancelled or consumer.phase is Phase.CLOSED:
-            wait.outcome = Signal.END
-        elif (
-            buffer.messages
-            and buffer.is_open
-            and now < buffer.fresh_until
-            and not buffer.is_throttled(now)
-        ):
-            wait.outcome = Signal.MESSAGES
-        elif must_wake or buffer.messages:
-            consumer.start()
-        return wait
+        if "stop" in buffer.closed_by or reader.is_cancelled:
+            return Signal.END
+        if buffer.messages and not buffer.closed_by and buffer.opens_at <= now < buffer.fresh_until:
+            return Signal.MESSAGES
+        if must_wake or buffer.messages:
+            self._consumer.start()
+        return None
 
-    def _end_wait(self, reader: Reader, wait: Wait) -> bool:
+    def _end_wait(self, reader: Reader, outcome: Signal | Exception | None) -> bool:
         """Tell whether to look at the buffer again."""
         reader.wait = None
         reader.thread, reader.clock = get_ident(), (reader.clock[0], monotonic())
-        if isinstance(wait.outcome, Exception):
-            raise wait.outcome
-        return wait.outcome is Signal.MESSAGES
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome is Signal.MESSAGES

@@ -1,4 +1,4 @@
-"""How many messages to fetch ahead of the loop. The rules are pure, and the clock is passed in.
+"""How many messages to fetch ahead of the loop.
 
 A prefetched message is one that no other consumer can have, and handing it back uses up one of
 its attempts. So the depth is the smallest of three limits:
@@ -15,33 +15,50 @@ One slow job says little, so the depth is soon earned again. If another hand-bac
 loop has made up for that one, the subscription turns *cautious*: a message earns only a small
 fraction of one, which bounds the share that is handed back. Earning then takes many round trips.
 So between the two, messages are kept for that many round trips longer.
+
+Without a memory queue, nsqd drops a message that finds no free slot on an ephemeral channel. So a
+quick loop keeps many slots free there. A slow loop gets none spare all the same, and neither does a
+new one that may be facing a backlog: other consumers may share the channel.
 """
 
 from __future__ import annotations
 
 import math
 
+from simplensq._consumer.buffer import Reader, Turn
 from simplensq._consumer.window_size import growth
 
-HORIZON = 0.1
-EPHEMERAL_SLOTS = 200
-
 LONGEST_WAIT = 1.0  # Seconds that a prefetched message may wait before it is handed back.
-LONGEST_SURPLUS_WAIT = 0.1  # The same, if it came only because several nodes sent at once.
-SURPLUS_SPACING = 0.01  # Those go back one by one, or another consumer would get them all.
 
+_HORIZON = 0.1  # Seconds of work to have ready. It covers a turn that is late, as for the GIL.
+_EPHEMERAL_SLOTS = 200  # A burst of this size is not dropped. More would starve other consumers.
 _HAND_BACK_PRICE = 64  # The loop makes up for one hand-back by getting through so many messages.
+_LEAST_EARNING = 0.1  # Next to nsqd, a message earns this much depth, so slow jobs show in time.
+_PACE_INTERVAL = 0.04  # Seconds between updates while the depth holds no connection back.
 _SHORTEST_MEASUREMENT = 0.02  # Seconds of work. A turn can come in the middle of any job.
 _NEGLIGIBLE = 25  # A round trip is not worth saving beside a job that is so many times as long.
 
 
 class Prefetch:
-    def __init__(self, most: int) -> None:
+    """It belongs to the I/O thread.
+
+    :param taken: How many messages readers have taken so far.
+    """
+
+    def __init__(self, most: int, is_ephemeral: bool, taken: int) -> None:
         self.depth = 0
-        self.capacity = 0.0
-        """How many messages the loop gets through in the horizon, when it has any."""
+        self.longest_wait = LONGEST_WAIT
+        """Seconds for which a message that arrives now is kept for the loop."""
+        self.least_slots = 1
+        """The free slots that an idle connection keeps."""
+        self.due = -math.inf
+        """When ``measure`` is next needed, unless the depth is holding a connection back."""
         self._most = most
-        self._updated_at = self._surplus_returns_at = self._handed_back_at = -math.inf
+        self._is_ephemeral = is_ephemeral
+        self._done = taken
+        self._worked: dict[Reader, float] = {}  # The seconds that have been counted for each.
+        self._capacity = 0.0  # How many messages the loop gets through in the horizon.
+        self._updated_at = self._handed_back_at = -math.inf
         self._recent = self._earned = 0.0
         self._debt = 0  # The messages that it takes to make up for the hand-backs so far.
         self._is_cautious = False
@@ -50,40 +67,32 @@ class Prefetch:
         self._unfinished = 0.0  # Working time since the loop last got through a message.
         self._slow_job = 0.0  # The seconds of a job, if it is slow and yet gets one spare message.
 
-    def update(self, now: float, done: int, worked: float, round_trip: float) -> None:
-        """Take the messages got through and the seconds worked since the last call."""
-        horizon = HORIZON + 2 * round_trip
-        self._recent = self._recent * math.exp((self._updated_at - now) / horizon) + done
-        self._updated_at = now
-        self._unfinished += worked
-        fade = math.exp(-self._unfinished / horizon)
-        if done:
-            self._count = self._count * fade + done
-            self._seconds = self._seconds * fade + self._unfinished
-            self._measure_latest(done, self._unfinished)
-            self._unfinished, fade = 0.0, 1.0
-            self._debt = max(self._debt - done, 0)
-            self._is_cautious &= self._debt > 0
-            earning = growth(round_trip, least=0.1)
-            self._earned += done * (1 / _HAND_BACK_PRICE if self._is_cautious else earning)
-            job = self._seconds / self._count
-            self._slow_job = job if horizon / 3 < job < _NEGLIGIBLE * round_trip else 0.0
-        mean_rate = self._count / (self._seconds + 1e-9)
-        # One slow job lowers the mean for long, and the quick ones after it must not starve.
-        self.capacity = fade * max(horizon * mean_rate, 1.5 * round_trip * self._latest_rate)
-        useful = min(self.capacity, growth(round_trip) * self._recent) + (self._slow_job > 0)
-        self.depth = int(min(useful, self._earned, self._most))
+    def measure(self, turn: Turn, taken: int) -> None:
+        """Update the depth from what the readers have done since the last call."""
+        counted, self._worked, worked = self._worked, {}, 0.0
+        for reader in turn.readers:
+            seconds, since = reader.clock
+            earlier = counted.get(reader, 0.0)
+            self._worked[reader] = max(seconds + max(turn.now - since, 0), earlier)
+            worked += self._worked[reader] - earlier
+            taken -= len(reader.in_hand)
+        done = max(taken - self._done, 0)
+        self._done, self.due = self._done + done, turn.now + _PACE_INTERVAL
+        self._update(turn.now, done, worked / (len(turn.readers) or 1), turn.round_trip)
 
-    def ephemeral_slots(self, has_been_empty: bool) -> int:
-        """Return the free slots to keep on each connection to an ephemeral channel.
+    def wanted(self, turn: Turn, ready: int, connections: int, was_empty: bool) -> tuple[int, bool]:
+        """Return how many messages the loop could use beyond those ready, and whether it is quick.
 
-        Without a memory queue, nsqd drops a message that finds no free slot there. A slow loop
-        gets none spare all the same, and neither does a new one that may be facing a backlog:
-        other consumers may share the channel.
+        :param was_empty: Some connection has been found to have no backlog.
         """
-        if not self._count:
-            return EPHEMERAL_SLOTS if has_been_empty and self._unfinished < HORIZON else 0
-        return min(EPHEMERAL_SLOTS, 10 * int(self.capacity))
+        depth, is_quick = self.depth, self._capacity >= connections
+        if self._is_ephemeral:
+            slots = self._ephemeral_slots(was_empty)
+            self.least_slots = max(slots, 1)
+            # One more, so that a single buffered message does not leave a connection short.
+            depth, is_quick = max(depth, slots * connections + (slots > 1)), is_quick or slots > 0
+        wanted = max(depth, turn.asked) - ready
+        return max(wanted, connections) if is_quick and wanted > 0 else wanted, is_quick
 
     def handed_back(self, now: float, count: int, asked_at: float) -> None:
         """Note that the loop did not get in time to messages that were fetched for it.
@@ -96,14 +105,35 @@ class Prefetch:
         self._earned += count / 2
         self.depth = 0
 
-    def return_time(self, now: float, round_trip: float, is_surplus: bool) -> float:
-        """Return when to hand back messages that arrive now, if the loop has not taken them."""
-        if not is_surplus:
-            round_trips = _HAND_BACK_PRICE if self._debt else 2
-            return now + LONGEST_WAIT + 2 * self._slow_job + round_trips * round_trip
-        spaced = max(now + LONGEST_SURPLUS_WAIT, self._surplus_returns_at + SURPLUS_SPACING)
-        self._surplus_returns_at = min(spaced, now + LONGEST_WAIT)
-        return self._surplus_returns_at + 2 * round_trip
+    def _update(self, now: float, done: int, worked: float, round_trip: float) -> None:
+        horizon = _HORIZON + 2 * round_trip
+        self._recent = self._recent * math.exp((self._updated_at - now) / horizon) + done
+        self._updated_at = now
+        self._unfinished += worked
+        fade = math.exp(-self._unfinished / horizon)
+        if done:
+            self._count = self._count * fade + done
+            self._seconds = self._seconds * fade + self._unfinished
+            self._measure_latest(done, self._unfinished)
+            self._unfinished, fade = 0.0, 1.0
+            self._debt = max(self._debt - done, 0)
+            self._is_cautious &= self._debt > 0
+            earning = growth(round_trip, least=_LEAST_EARNING)
+            self._earned += done * (1 / _HAND_BACK_PRICE if self._is_cautious else earning)
+            job = self._seconds / self._count
+            self._slow_job = job if horizon / 3 < job < _NEGLIGIBLE * round_trip else 0.0
+        mean_rate = self._count / (self._seconds + 1e-9)
+        # One slow job lowers the mean for long, and the quick ones after it must not starve.
+        self._capacity = fade * max(horizon * mean_rate, 1.5 * round_trip * self._latest_rate)
+        useful = min(self._capacity, growth(round_trip) * self._recent) + (self._slow_job > 0)
+        self.depth = int(min(useful, self._earned, self._most))
+        round_trips = _HAND_BACK_PRICE if self._debt else 2
+        self.longest_wait = LONGEST_WAIT + 2 * self._slow_job + round_trips * round_trip
+
+    def _ephemeral_slots(self, was_empty: bool) -> int:
+        if not self._count:
+            return _EPHEMERAL_SLOTS if was_empty and self._unfinished < _HORIZON else 0
+        return min(_EPHEMERAL_SLOTS, int(self._capacity) * round(LONGEST_WAIT / _HORIZON))
 
     def _measure_latest(self, done: int, seconds: float) -> None:
         self._latest_count += done

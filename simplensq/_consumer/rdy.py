@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import math
 from operator import attrgetter
-from typing import NamedTuple
 
 from simplensq._consumer.probe import Probe
 from simplensq._consumer.window_size import BATCH_TIME, FLUSH_TIMER, WindowSize
@@ -24,21 +23,6 @@ SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many aga
 IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
 BACKLOG_SHARE = 500  # Quick backlogs take turns with this many slots, as small reads cost more.
-
-
-class Demand(NamedTuple):
-    """What the subscription can take, beyond what it has received."""
-
-    room: int
-    """No more messages than this may come."""
-    wanted: int
-    """The loop could use this many soon."""
-    is_waiting: bool
-    """The loop has nothing to work on."""
-    is_quick: bool
-    """The loop could take a message from every connection, so idle ones may keep their slots."""
-    least_slots: int
-    """What an idle connection keeps, where there is room."""
 
 
 class Window:
@@ -90,7 +74,8 @@ class Allocator:
         self._least_slots = 1
         # Dicts serve as ordered sets.
         self.windows: dict[Window, None] = {}
-        self._queue: dict[Window, None] = {}  # They have fewer slots than their target.
+        self.short: dict[Window, None] = {}
+        """They have fewer slots than their target, and would get more if the loop wanted more."""
         self._filling: dict[Window, None] = {}  # They have slots that are expected to fill.
         self._idle: dict[Window, None] = {}  # They have slots that are not.
         self._timed: dict[Window, None] = {}  # They have promises to settle, or a probe to make.
@@ -98,17 +83,12 @@ class Allocator:
         self._slots = self._promised = self._expected = 0
         self._total_rate = 0.0
 
-    @property
-    def is_short(self) -> bool:
-        """Tell whether some connection would get more slots if the loop wanted more."""
-        return bool(self._queue)
-
     def is_settled(self, now: float) -> bool:
         """Tell whether no message can be on its way."""
         return not self._slots and all(now >= w.settles_at for w in self._timed if w.promised)
 
     def add(self, window: Window) -> None:
-        self.windows[window] = self._queue[window] = None
+        self.windows[window] = self.short[window] = None
         self.round_trip = max(self.round_trip, window.size.round_trip.seconds)
 
     def remove(self, window: Window, now: float) -> None:
@@ -120,7 +100,7 @@ class Allocator:
             self._promised -= window.promised
             self._total_rate -= window.size.rate
             window.rdy = window.promised = 0
-            for group in self.windows, self._queue, self._timed:
+            for group in self.windows, self.short, self._timed:
                 group.pop(window, None)
             self._update_round_trip()
 
@@ -155,7 +135,7 @@ class Allocator:
         if window.slots > 2 * (target := max(size.target, self._least_slots)):
             self._set_slots(window, now, target)  # Other connections may need them.
         window.opened_at = window.silent_since = window.queued_at = now
-        self._queue[window] = None
+        self.short[window] = None
 
     def received_part(self, window: Window, now: float) -> None:
         """Note that a message is on its way, as some of its bytes have come."""
@@ -190,35 +170,52 @@ class Allocator:
             window.probe.request()
             self._timed[window] = None
 
-    def review(self, window: Window, now: float) -> None:
-        """Bring RDY up to date on a connection that has not changed for a while."""
-        window.probe.review(now)
-        if not window.slots:
-            window.rdy = 0  # Otherwise a timeout would free a slot that nobody asked for.
-        self._changed[window] = None
+    def review(self, now: float) -> None:
+        """Bring RDY up to date on connections that have not changed for a while."""
+        for window in self.windows:
+            window.probe.review(now)
+            if not window.slots:
+                window.rdy = 0  # Otherwise a timeout would free a slot that nobody asked for.
+            self._changed[window] = None
 
-    def plan(self, now: float, demand: Demand) -> dict[Window, None]:
-        """Set ``rdy`` wherever it should change, and return the windows that may have changed."""
+    def plan(
+        self,
+        now: float,
+        *,
+        room: int,
+        wanted: int,
+        is_waiting: bool,
+        is_quick: bool,
+        least_slots: int,
+    ) -> dict[Window, None]:
+        """Set ``rdy`` wherever it should change, and return the windows that may have changed.
+
+        :param room: No more messages than this may come.
+        :param wanted: The loop could use this many soon, beyond those that it has.
+        :param is_waiting: The loop has nothing to work on.
+        :param is_quick: It could take a message from every connection, so idle ones keep a slot.
+        :param least_slots: What an idle connection keeps, where there is room.
+        """
         self.due, self.is_blocked = math.inf, False
-        least = demand.least_slots
-        if least > self._least_slots:
-            self._queue.update(self.windows)
-        self._least_slots = least
+        if least_slots > self._least_slots:
+            self.short.update(self.windows)
+        least = self._least_slots = least_slots
         if least > 1:
-            least = max(min(least, demand.room // (2 * len(self.windows) or 1)), 1)
+            least = max(min(least, room // (2 * len(self.windows) or 1)), 1)
 
-        if self._slots > (demand.room if demand.wanted > 0 or demand.is_quick else 0):
+        if self._slots > (room if wanted > 0 or is_quick else 0):
             for window in [*self._filling, *self._idle]:
                 self._take_back(window, now)
-        for window in [w for w in self._filling if now >= w.silent_since + w.size.patience]:
-            self._mark_idle(window, now, least)
+        for window in [*self._filling]:
+            if now >= window.silent_since + window.size.patience:
+                self._mark_idle(window, now, least)
         if self._timed:
             self._settle_and_probe(now)
-        if self._queue:
-            self._grant(now, demand, least)
+        if self.short:
+            self._grant(now, room, wanted, is_waiting, is_quick, least)
         for window in self._filling:
             # A single slot needs no flush, so its deadline matters only if it changes a plan.
-            is_news = self._queue or window.probe.is_wanted or not self.has_been_idle
+            is_news = self.short or window.probe.is_wanted or not self.has_been_idle
             if window.slots > least or is_news:
                 self.due = min(self.due, window.silent_since + window.size.patience)
         for window in self._timed:
@@ -236,19 +233,21 @@ class Allocator:
     def _update_round_trip(self) -> None:
         self.round_trip = max((each.size.round_trip.seconds for each in self.windows), default=0)
 
-    def _grant(self, now: float, demand: Demand, least: int) -> None:
-        queue = [*self._queue]
-        spare = demand.wanted - self._expected
-        budget = min(demand.wanted, demand.room)
+    def _grant(
+        self, now: float, room: int, wanted: int, is_waiting: bool, is_quick: bool, least: int
+    ) -> None:
+        queue = [*self.short]
+        spare = wanted - self._expected
+        budget = min(wanted, room)
         share = budget // (len(self.windows) - len(self._idle) or 1) or 1
         if len(queue) > 1:
             queue.sort(key=attrgetter("queued_at"))
-            if demand.room < len(self.windows) or not demand.is_quick:
-                self._put_idle_last(queue, demand.room)
+            if room < len(self.windows) or not is_quick:
+                self._put_idle_last(queue, room)
         if share < budget and any(window.size.target > share for window in queue):
             share = self._widen(share, budget)
         for window in queue:
-            if window.in_flight >= window.max_rdy or demand.room <= 0:
+            if window.in_flight >= window.max_rdy or room <= 0:
                 self.is_blocked = not self._expected
                 continue
             size = window.size
@@ -257,15 +256,15 @@ class Allocator:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)
             slots = min(target, most, window.max_rdy - window.in_flight)
-            unpromised = max(demand.room - self._promised, 0) + window.promised - window.slots
-            more = min(slots - window.slots, spare, unpromised, demand.room - self._slots)
+            unpromised = max(room - self._promised, 0) + window.promised - window.slots
+            more = min(slots - window.slots, spare, unpromised, room - self._slots)
             if more > 0:
                 self._set_slots(window, now, window.slots + more)
                 spare -= more
             if window.slots >= target:
-                del self._queue[window]
+                del self.short[window]
             elif not window.slots and spare > 0:
-                if demand.is_waiting and not self._expected:
+                if is_waiting and not self._expected:
                     self._pass_on_idle_slots(now, is_urgent=not window.was_idle)
                 break
         if self._expected:
@@ -273,7 +272,7 @@ class Allocator:
 
     def _widen(self, share: int, budget: int) -> int:
         """Add to an equal share what the connections that need less leave over."""
-        targets = [window.size.target for window in self._queue | self._filling]
+        targets = [window.size.target for window in self.short | self._filling]
         small = [target for target in targets if target <= share]
         return max((budget - sum(small)) // (len(targets) - len(small)), share)
 
@@ -284,7 +283,7 @@ class Allocator:
         queue.sort(key=lambda window: window.queued_at + rest * window.was_idle)
 
     def _pass_on_idle_slots(self, now: float, is_urgent: bool) -> None:
-        needed = sum(not window.promised for window in self._queue) - (self._promised - self._slots)
+        needed = sum(not window.promised for window in self.short) - (self._promised - self._slots)
         for window in [w for w in self._idle if not (w.is_pinned or w.probe.is_wanted)][:needed]:
             turn_ends = window.silent_since + (0 if is_urgent else IDLE_TURN)
             if now >= turn_ends:
@@ -302,13 +301,13 @@ class Allocator:
         window.size.found_idle()
         self._total_rate += window.size.rate - rate
         if window.slots >= least:
-            self._queue.pop(window, None)
+            self.short.pop(window, None)
 
     def _take_back(self, window: Window, now: float) -> None:
         window.was_idle, window.queued_at = window.is_idle, now
         window.probe.interrupt()
         self._set_slots(window, now, 0)
-        self._queue[window] = None
+        self.short[window] = None
 
     def _settle_and_probe(self, now: float) -> None:
         for window in [*self._timed]:

@@ -6,12 +6,14 @@ import random
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 from simplensq import Client
 from tests.support import consumers, direct, eventually, in_background, numbered, totals
 from tests.support.relay import Relay
+from tests.support.stubs import FakeNsqd, message
 
 
 @pytest.fixture
@@ -108,6 +110,56 @@ def test_an_ack_never_goes_to_another_connection(cluster, topic):
             assert (messages.stats.late, messages.stats.in_flight) == (2, 0)
         assert b"FIN" not in relay.sent
         assert b"REQ" not in relay.sent
+
+
+def test_a_late_requeue_leaves_the_new_delivery_alone(cluster, topic):
+    nsq = direct(cluster, msg_timeout=1)
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c", auto_touch=False) as messages:
+        first, second = next(messages), next(messages)
+        first.requeue(delay=600)
+        assert (messages.stats.late, messages.stats.requeued) == (1, 0)
+        second.finish()
+    assert totals(cluster, topic)["deferred"] == 0
+
+
+@pytest.mark.parametrize("method", ["finish", "requeue", "touch"])
+def test_an_id_from_another_client_is_warned_of_and_a_repeat_is_not(cluster, topic, caplog, method):
+    nsq, other = direct(cluster), direct(cluster)
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c") as messages, other.subscribe(topic, "other"):
+        message_id, _ = next(messages)
+        getattr(other, method)(message_id)
+        nsq.finish(message_id)
+        getattr(nsq, method)(message_id)
+    (warning,) = caplog.messages
+    assert f"{message_id} was not yielded by this client" in warning
+
+
+def test_a_requeue_that_is_no_failure_makes_no_dead_letter(cluster, topic):
+    nsq, dead = direct(cluster), []
+    nsq.publish(topic, b"x")
+    with nsq.subscribe(topic, "c", max_attempts=1, dead_letter=dead.append) as messages:
+        for _ in range(3):
+            next(messages).requeue(delay=0, backoff=False)
+        assert not dead
+        next(messages).requeue()
+    assert [each.attempts for each in dead] == [4]
+
+
+MINUTES = timedelta(minutes=1.5)
+
+
+@pytest.mark.parametrize(
+    ("retry_delay", "delay"),
+    [(None, MINUTES), (MINUTES, None), (90, None), (lambda _: MINUTES, None)],
+)
+def test_a_delay_is_seconds_or_a_timedelta(retry_delay, delay):
+    deliveries = iter([message(1, b"x")])
+    with FakeNsqd(RDY=lambda line: next(deliveries, b"")) as server, Client(server.address) as nsq:
+        with nsq.subscribe("t", "c", retry_delay=retry_delay) as messages:
+            nsq.requeue(next(messages).id, delay=delay)
+    assert b"REQ %016x 90000" % 1 in server.commands
 
 
 def test_touch_restarts_the_timeout(cluster, topic):

@@ -130,7 +130,7 @@ def test_a_retry_is_kept_through_a_slow_job_and_gets_all_its_tries(make_cluster,
             if tries.total() in (250, 305):
                 time.sleep(1.2)
             is_bad = int(held.body) % 10 == 0
-            held.requeue(delay=0, backoff=False) if is_bad else held.finish()
+            held.requeue(delay=0) if is_bad else held.finish()
     assert sorted(int(held.body) for held in dead) == list(range(0, 300, 10))
     assert {tries[held.body] for held in dead} <= {3, 4}
 
@@ -153,7 +153,7 @@ def test_a_message_that_was_never_acknowledged_becomes_a_dead_letter_unrun(make_
     nsq, dead = make_cluster().client(), []
     nsq.publish(topic, b"kills")
     options = {"max_attempts": 1, "dead_letter": dead.append}
-    for attempts in range(1, 5):
+    for attempts in range(1, 9):
         with nsq.subscribe(topic, "c", **options) as messages:
             assert next(messages).attempts == attempts
     nsq.publish(topic, b"good")

@@ -154,13 +154,13 @@ def test_the_record_says_where_the_message_came_from_and_why_it_died(cluster, to
 
 
 def test_a_message_that_was_never_acknowledged_has_an_error_too():
-    dead, frames = [], iter([message(1, b"x", attempts=9)])
+    dead, frames = [], iter([message(1, b"x", attempts=99)])
     with FakeNsqd(RDY=lambda line: next(frames, b"")) as server, Client(server.address) as nsq:
         messages = nsq.subscribe("t", "c", max_attempts=2, dead_letter=dead.append)
         in_background(list, messages)
         eventually(lambda: dead)
     assert isinstance(dead[0].error, NSQError)
-    assert "never acknowledged" in str(dead[0].error)
+    assert "may kill its consumer" in str(dead[0].error)
 
 
 def test_the_bare_body_goes_if_its_record_is_too_large(cluster, topic, caplog):

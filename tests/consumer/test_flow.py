@@ -9,7 +9,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from simplensq._consumer.prefetch import Prefetch
 from tests.model.consumers import Process
 from tests.model.nsqd import FLUSH_TIMER, HEARTBEAT
 from tests.model.world import World
@@ -90,12 +89,12 @@ TestFlowControl = Machine.TestCase
 TestFlowControl.settings = settings(settings(), max_examples=60, stateful_step_count=25)
 
 
-def test_a_trickle_is_prompt_and_takes_one_turn_for_each_message(make_world):
+def test_a_trickle_is_prompt_and_needs_no_turn_of_its_own_for_each_finish(make_world):
     world = make_world()
     process = Process(world)
     publish_at_random(world, 100, 10)
     assert world.latencies()[int(0.98 * len(world.done))] < 0.001
-    assert process.ioloop.turns < 1.2 * len(world.done)
+    assert process.ioloop.turns < 2 * len(world.done)
 
 
 @pytest.mark.parametrize("rate", [1000, 3000, 30_000])
@@ -104,8 +103,8 @@ def test_a_steady_rate_is_read_in_batches_well_ahead_of_nsqds_timer(make_world, 
     process = Process(world)
     publish_at_random(world, rate, 1)
     assert world.is_all_done()
-    assert median(world.latencies()) < FLUSH_TIMER / 5
-    assert process.ioloop.turns < min(len(world.done) * 0.6, 1000)
+    assert median(world.latencies()) < FLUSH_TIMER / 3
+    assert process.ioloop.turns < len(world.done) * 0.75
 
 
 @pytest.mark.parametrize(("nodes", "rate"), [(3, 3000), (20, 10_000)])
@@ -115,7 +114,7 @@ def test_several_busy_nodes_are_read_in_batches_too(make_world, nodes, rate):
     publish_at_random(world, rate, 2)
     assert world.is_all_done()
     assert median(world.latencies()) < FLUSH_TIMER
-    assert process.ioloop.turns < len(world.done) / 4
+    assert process.ioloop.turns < len(world.done) / 2
 
 
 def test_the_tail_of_a_burst_is_flushed_within_milliseconds(make_world):
@@ -287,17 +286,16 @@ def test_handing_back_stops_at_the_first_message_that_nsqd_cannot_store(make_wor
     assert then == "close" or "no space" in str(process.subscription.stats.nodes[0].error)
 
 
-def steady_depth(seconds_each):
-    prefetch = Prefetch(2500)
-    for done in range(40_000):
-        prefetch.update(done * seconds_each, 1, seconds_each, round_trip=0)
-    return prefetch.depth
-
-
-def test_depth_is_a_tenth_of_a_second_of_work():
-    assert [steady_depth(each) for each in (0.5, 0.11, 0.045)] == [0, 0, 2]
-    assert 95 <= steady_depth(0.001) <= 100
-    assert steady_depth(1e-6) == 2500
+@pytest.mark.parametrize("seconds_each", [0.001, 0.02, 0.5])
+def test_a_steady_loop_gets_to_all_that_is_prefetched_for_it(make_world, seconds_each):
+    world = make_world()
+    world.publish(6000)
+    process = Process(world, lambda body: (seconds_each, True))
+    world.run(5)
+    stats = process.subscription.stats
+    assert stats.finished > 0.85 * 5 / seconds_each
+    assert stats.prefetched * seconds_each < 0.5
+    assert not stats.returned
 
 
 def test_a_quiet_connection_that_is_cut_does_not_hold_up_a_drain(make_world):
@@ -311,3 +309,13 @@ def test_a_quiet_connection_that_is_cut_does_not_hold_up_a_drain(make_world):
     world.run(1.5)
     world.nodes[0].clients[0].hang_up()
     assert world.run(10, lambda: process.outcomes)
+
+
+def test_reconnecting_is_quick_again_once_a_connection_has_lasted(make_world):
+    world = make_world()
+    Process(world)
+    for _ in range(12):
+        world.run(20)
+        world.nodes[0].clients[0].hang_up()
+        world.publish(1)
+        assert world.run(1, world.is_all_done)

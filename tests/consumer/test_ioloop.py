@@ -93,10 +93,10 @@ def test_a_subscription_that_fails_raises_harms_no_other_and_works_again(
 ):
     nsq, plan, errors = direct(make_cluster()), Delivery.plan, [MemoryError()]
 
-    def plan_or_fail(delivery, now):
-        if errors and delivery._options.channel == "failing" and delivery._waits:
+    def plan_or_fail(delivery, turn):
+        if errors and delivery._options.channel == "failing" and turn.waits:
             raise errors.pop()
-        return plan(delivery, now)
+        return plan(delivery, turn)
 
     monkeypatch.setattr(Delivery, "plan", plan_or_fail)
     with nsq.subscribe(topic, "failing") as failing, nsq.subscribe(topic, "c") as sound:

@@ -143,3 +143,9 @@ def test_an_emptied_channel_makes_nothing_late(make_cluster, topic, caplog):
             held.finish()
         assert (messages.stats.late, messages.stats.in_flight) == (0, 0)
     assert not caplog.records
+
+
+def test_a_nop_is_sent_even_if_heartbeats_are_stuck_behind_a_backlog():
+    with FakeNsqd() as server, Client(server.address, heartbeat_interval=1) as nsq:
+        with nsq.subscribe("t", "c"):
+            assert eventually(lambda: b"NOP" in server.commands)

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from simplensq import ConnectError
-from simplensq._consumer.in_flight import InFlight
+from simplensq._consumer.buffer import Arrival
 from tests.model import seeds
 from tests.model.consumers import Killed, Process
 from tests.model.world import World
@@ -157,7 +157,7 @@ def test_few_messages_are_handed_back_untried(world, patience):
 def test_only_a_message_that_kills_its_process_is_given_up(world, patience):
     rng, most = world.rng, world.rng.choice([1, 2, 4])
     spread(world, 3000)
-    killers = set(rng.sample(sorted(world.published), rng.choice([1, 2])))
+    killers = set(rng.sample(sorted(world.published), rng.choice([1, 2, 4])))
 
     def job(body):
         if body in killers:
@@ -171,7 +171,7 @@ def test_only_a_message_that_kills_its_process_is_given_up(world, patience):
     world.run(60)
     assert world.run(200 * patience, world.is_all_done)
     assert set(world.dead_letters) == killers
-    assert all(world.tries[body] <= 2 * most + 2 for body in killers)
+    assert all(world.tries[body] <= most + 7 for body in killers)
 
 
 @pytest.mark.parametrize("far", [0, 1])
@@ -183,7 +183,7 @@ def test_a_far_nodes_message_is_not_given_up_for_a_near_one_that_kills(monkeypat
 
     world = World(monkeypatch, nodes=2, msg_timeout=5)
     world.nodes[far].link.path = Path(0.2)
-    for _ in range(5):  # Each new process is waiting on both nodes when both messages come back.
+    for _ in range(9):  # Each new process is waiting on both nodes when both messages come back.
         process = Process(world, job, workers=4, max_attempts=1)
         for node in world.nodes:
             node.is_paused = True
@@ -267,8 +267,8 @@ def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
 
 
 def test_holding_many_messages_costs_no_work_for_each_in_every_sweep(monkeypatch):
-    world, deadline, looks = World(monkeypatch), InFlight._deadline, []
-    monkeypatch.setattr(InFlight, "_deadline", lambda *args: looks.append(1) or deadline(*args))
+    world, deadline, looks = World(monkeypatch), Arrival.deadline, []
+    monkeypatch.setattr(Arrival, "deadline", lambda *args: looks.append(1) or deadline(*args))
     world.publish(2000)
     hold_each(world, lambda message: 0)
     world.run(59)

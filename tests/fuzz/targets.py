@@ -10,13 +10,14 @@ from pathlib import Path
 from unittest import mock
 
 from simplensq import Client, NSQError, SpoolError
-from simplensq._consumer.acks import Acks, Held, check_id
+from simplensq._consumer.acks import Acks, Held, Policies, check_id
+from simplensq._consumer.attempts import MaxAttempts
 from simplensq._consumer.buffer import Buffer
 from simplensq._consumer.connection import Connection, Target
 from simplensq._consumer.in_flight import InFlight
 from simplensq._consumer.ioloop import IOLoop
 from simplensq._consumer.rdy import Allocator
-from simplensq._consumer.retries import Retries
+from simplensq._consumer.retries import REQUEUE_DELAY, Retries
 from simplensq._net import addresses
 from simplensq._net.transport import Transport
 from simplensq._producer.spool_file import Outcome, SpoolFile
@@ -89,14 +90,15 @@ def subscribed(data):
             theirs.sendall(piece)
             for read in connection.read(now, memoryview(bytearray(len(piece) + 1))):
                 for reply in read.replies:
-                    in_flight.refused(connection, reply.text)
-                for message, arrival in in_flight.admit(connection, read, now) if read.ids else ():
+                    if failed := connection.take_reply(reply, now):
+                        in_flight.refused(connection, failed)
+                entries = in_flight.admit(connection, read, now)[0] if read.ids else ()
+                for message, arrival in entries:
                     message._arrival = arrival
                     held.messages[check_id(message.id)] = message
                     assert message.timestamp.tzinfo
                     (message.finish, message.requeue, message.touch)[message.attempts % 3]()
             in_flight.collect(now)
-            in_flight.sweep(now, [], 60)
             assert connection.window.in_flight == len(in_flight.table)
         connection.begin_close(0, in_flight.release_all(0).get(connection, []))
         for line in b"".join(connection._commands).splitlines():
@@ -105,10 +107,9 @@ def subscribed(data):
 
 
 def _in_flight():
-    ioloop, retries = IOLoop(), Retries(max_attempts=3)
-    held = Held(ioloop)
-    acks = Acks(held, ioloop, lambda: None, retries, None, None)
-    return InFlight(acks, held, Buffer(), Allocator(), retries, auto_touch=True), held
+    ioloop, retries = IOLoop(), Retries(REQUEUE_DELAY)
+    acks = Acks(Held(ioloop), ioloop, lambda: None, Policies())
+    return InFlight(acks, Buffer(), Allocator(), retries, MaxAttempts(3, retries)), acks.held
 
 
 def http_body(data):
