@@ -94,12 +94,21 @@ def test_closing_a_busy_subscription_loses_no_finish(make_cluster, topic):
 
 def test_a_message_that_follows_close_wait_is_requeued():
     deliveries = [message(1, b"x")]
+
+    def close_slowly(line):
+        time.sleep(0.3)
+        yield frame(b"CLOSE_WAIT")
+        time.sleep(0.05)
+        yield message(2, b"late")
+
     with FakeNsqd(
-        RDY=lambda line: deliveries.pop() if deliveries else b"",
-        CLS=frame(b"CLOSE_WAIT") + message(2, b"late"),
+        RDY=lambda line: deliveries.pop() if deliveries else b"", CLS=close_slowly
     ) as server:
         with Client(server.address) as nsq:
-            next(nsq.subscribe("t", "c"))
+            loop = nsq.subscribe("t", "c").poll(lambda: None)
+            eventually(lambda: next(loop))
+            next(loop)
+            eventually(lambda: b"RDY 2" in server.commands)
         assert server.commands[-3:] == [b"REQ %016x 0" % 1, b"CLS", b"REQ %016x 0" % 2]
 
 

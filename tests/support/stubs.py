@@ -22,7 +22,7 @@ def hold_open(sock):
 class FakeNsqd(Server):
     """Answers each command from `script`, which maps a verb to bytes or to a function of the line.
 
-    `commands` lists the lines received.
+    A function may yield its answer in parts. `commands` lists the lines received.
     """
 
     def __init__(self, **script):
@@ -47,7 +47,9 @@ class FakeNsqd(Server):
                     stream.read(int.from_bytes(stream.read(4), "big"))
                 self.commands.append(line)
                 reply = self._script.get(verb, b"")
-                sock.sendall(reply(line) if callable(reply) else reply)
+                reply = reply(line) if callable(reply) else reply
+                for part in [reply] if isinstance(reply, bytes) else reply:
+                    sock.sendall(part)
 
 
 class FakeLookupd(Server):
