@@ -15,10 +15,12 @@ from simplensq import NSQError, __version__
 from simplensq._cli import signals, terminal
 from simplensq._cli.arguments import Parser
 from simplensq._cli.failures import Exit, Failure, explain
+from simplensq._cli.output import Output
 
 _COMMANDS = {
     "pub": ("publish arguments, lines or a whole file", "pub orders --file orders.txt"),
     "sub": ("take messages from a channel and print them", "sub orders billing -n 100"),
+    "run": ("run a command for each message", "run jobs work --duration 50 -- ./job.sh"),
     "tail": ("watch a topic, taking nothing from its consumers", "tail orders --json"),
     "peek": ("print waiting messages and leave them there", "peek orders billing -n 5"),
     "move": ("move a channel's messages to a topic", "move orders.dead c --to orders --unwrap"),
@@ -47,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str]) -> None:
     name = argv[0] if argv else None
     if name in ("-h", "--help"):
-        print(_overview())
+        Output().print(_overview())
     elif name == "--version":
-        print(f"simplensq {__version__}")
+        Output().print(f"simplensq {__version__}")
     elif name in _COMMANDS:
         module = "manage" if name in ("topic", "channel") else name
         command = importlib.import_module(f"{__name__}.commands.{module}")

@@ -7,8 +7,10 @@ from functools import partial
 from typing import NoReturn
 
 from simplensq._cli.failures import Exit, Failure
+from simplensq._cli.output import Output
 from simplensq._runtime.checks import LONGEST
 
+_LEAST = 0.001  # No timer is finer than a millisecond.
 _LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
 
 
@@ -37,13 +39,32 @@ class Parser(argparse.ArgumentParser):
             self.error("too many arguments")
         return args
 
+    def print_help(self, file: object = None) -> None:
+        Output().print(self.format_help().rstrip())
+
     def error(self, message: str) -> NoReturn:
         raise Failure(Exit.USAGE, f"{message}; see '{self.prog} --help'")
+
+
+def add_end_options(parser: argparse.ArgumentParser, idle_timeout: float | None = None) -> None:
+    """Add the options that end the loop over a channel."""
+    add = parser.add_argument
+    idle = "end after this long without a message" + " (default: %(default)s)" * bool(idle_timeout)
+    add("-n", "--count", type=count, metavar="N", help="end after this many messages")
+    add("--idle-timeout", type=seconds, default=idle_timeout, metavar="SECONDS", help=idle)
+    add("--duration", type=seconds, metavar="SECONDS", help="end after this long")
 
 
 def word(text: str) -> str:
     """The type of every positional argument."""
     return text.removeprefix("\0")
+
+
+def word_after_dashes(text: str) -> str:
+    """The type of another program's arguments, whose options must not be taken for ours."""
+    if word(text) == text:
+        raise argparse.ArgumentTypeError("put -- before it")
+    return word(text)
 
 
 def count(text: str) -> int:
@@ -52,13 +73,21 @@ def count(text: str) -> int:
     return int(text)
 
 
-def positive(text: str) -> int:
-    if not 0 < (value := count(text)) <= _LARGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 1 to {_LARGEST}")
+def positive(text: str, most: int = _LARGEST) -> int:
+    if not 0 < (value := count(text)) <= most:
+        raise argparse.ArgumentTypeError(
+            f"it must be at most {most}" if value else "it cannot be 0"
+        )
     return value
 
 
 def seconds(text: str) -> float:
     if not 0 <= (value := float(text)) <= LONGEST:
         raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {LONGEST} seconds")
+    return value
+
+
+def above_zero(text: str) -> float:
+    if not _LEAST <= (value := float(text)) <= LONGEST:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from {_LEAST} to {LONGEST}")
     return value

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from simplensq import Client
 from simplensq._cli import terminal
-from simplensq._cli.arguments import seconds
+from simplensq._cli.arguments import above_zero
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime import logs
 from simplensq._settings import add_environment
@@ -48,7 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FROM=TO",
         help="connect to TO where nsqlookupd advertises the host:port FROM",
     )
-    add("--timeout", type=seconds, default=5, metavar="SECONDS", help="for one step (default: 5)")
+    add(
+        "--timeout", type=above_zero, default=5, metavar="SECONDS", help="for one step (default: 5)"
+    )
     add("--tls", action="store_true", help="insist on TLS, as the next three options do too")
     add("--tls-ca", metavar="FILE", help="trust this CA instead of the system's")
     add("--tls-cert", metavar="FILE", help="a client certificate")
@@ -66,29 +68,28 @@ def configure_destination(parser: argparse.ArgumentParser) -> None:
 
 
 class Servers:
-    """The shared options, with the environment and the files that they name read once."""
+    """The shared options as arguments of ``Client``, with the files that they name read once."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        secret = _read_secret("--secret-file", args.secret_file)
-        options = add_environment(
-            {"nsqd": args.nsqd, "lookupd": args.lookupd, "auth_secret": secret}
-        )
-        self.nsqd: str | list[str] | None = args.nsqd
-        self.lookupd: str | list[str] | None = args.lookupd
-        self.nsqd_http: list[str] | None = args.nsqd_http
-        if not self.nsqd_http:
-            self.lookupd = options["lookupd"]
-            self.nsqd = options["nsqd"] or (None if self.lookupd else "127.0.0.1")
-        self._secret: str | bytes | None = options["auth_secret"]
-        self._lookupd_token: str | None = options["lookupd_token"]
-        self.address_map: dict[str, str] = dict(args.address_map)
-        self.timeout: float = args.timeout
-        self.tls = _tls_context(args)
         self._args = args
+        secret = _read_secret("--secret-file", args.secret_file)
+        places = {"nsqd": args.nsqd, "lookupd": args.lookupd, "nsqd_http": args.nsqd_http}
+        self._options: dict[str, Any] = add_environment(places | {"auth_secret": secret}) | {
+            "address_map": dict(args.address_map),
+            "timeout": args.timeout,
+            "tls": _tls_context(args),
+            "compression": args.compression,
+        }
+        if args.nsqd_http:  # The addresses in the environment do not go with these.
+            self._options |= places
         if args.verbose:
             terminal.show_log("INFO")
         else:
             logs.on_load.append(partial(terminal.show_log, "WARNING"))
+
+    @property
+    def has_lookupd(self) -> bool:
+        return bool(self._options["lookupd"])
 
     def destination(self, args: argparse.Namespace) -> Servers:
         """Return the cluster that the options of ``configure_destination`` describe."""
@@ -97,49 +98,39 @@ class Servers:
                 raise Failure(Exit.USAGE, "another cluster needs --to-nsqd or --to-lookupd")
             return self
         other = copy.copy(self)
-        other.nsqd, other.lookupd = args.to_nsqd, args.to_lookupd
-        other.nsqd_http, other._lookupd_token = args.to_nsqd_http, None
-        other._secret = _read_secret("--to-secret-file", args.to_secret_file)
+        other._options = self._options | {
+            "nsqd": args.to_nsqd,
+            "lookupd": args.to_lookupd,
+            "nsqd_http": args.to_nsqd_http,
+            "lookupd_token": None,
+            "auth_secret": _read_secret("--to-secret-file", args.to_secret_file),
+        }
         return other
 
-    def client(self, **options: Any) -> Client:
-        options = {"nsqd": self.nsqd, "lookupd": self.lookupd, **options}
-        if not (options["nsqd"] or options["lookupd"]):
+    def client(self, **others: Any) -> Client:
+        options = self._options | others
+        if _is_http_only(options):
             raise Failure(Exit.USAGE, "messages do not travel over --nsqd-http; give --nsqd too")
-        return Client(
-            address_map=self.address_map,
-            timeout=self.timeout,
-            tls=self.tls,
-            lookupd_tls=self._lookupd_tls() if options["lookupd"] else None,
-            lookupd_token=self._lookupd_token,
-            compression=self._args.compression,
-            auth_secret=self._secret,
-            **options,
-        )
+        if "https://" in str(options["lookupd"]).lower():
+            # A proxy with a public certificate may stand in front of a cluster with its own CA.
+            options["lookupd_tls"] = _tls_context(self._args, with_system_roots=True)
+        return Client(**options)
 
-    def admin(self, timeout: float | None = None) -> ClusterAdmin:
+    def admin(self) -> ClusterAdmin:
+        if not _is_http_only(options := self._options):
+            return self.client().admin
         from simplensq.admin import ClusterAdmin
 
-        return ClusterAdmin(
-            self.nsqd,
-            lookupd=self.lookupd,
-            nsqd_http=self.nsqd_http,
-            address_map=self.address_map,
-            timeout=timeout or self.timeout,
-            tls=self.tls,
-            lookupd_tls=self._lookupd_tls(),
-            lookupd_token=self._lookupd_token,
-        )
+        urls, timeout = options["nsqd_http"], options["timeout"]
+        return ClusterAdmin(nsqd_http=urls, timeout=timeout, tls=options["tls"])
 
     def quick_stats(self, topic: str) -> ClusterStats:
         """Ask for an optional check. A firewall at the HTTP port must not hold up the work."""
-        return self.admin(min(self.timeout, _QUICK_TIMEOUT)).stats(topic)
+        return self.client(timeout=min(self._args.timeout, _QUICK_TIMEOUT)).admin.stats(topic)
 
-    def _lookupd_tls(self) -> ssl.SSLContext | None:
-        if "https://" not in str(self.lookupd).lower():
-            return None
-        # A proxy with a public certificate may stand in front of a cluster with its own CA.
-        return _tls_context(self._args, with_system_roots=True)
+
+def _is_http_only(options: dict[str, Any]) -> bool:
+    return bool(options["nsqd_http"]) and not (options["nsqd"] or options["lookupd"])
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_Reaction = Callable[[], object]
 _postponements: list[Postponement] = []
 
 
@@ -16,8 +17,9 @@ class Interrupted(BaseException):
 
 
 class Postponement:
-    def __init__(self, on_signal: Callable[[], object]) -> None:
-        self.on_signal = on_signal
+    def __init__(self, on_first: _Reaction, on_second: _Reaction | None) -> None:
+        self.on_first = on_first
+        self.on_second = on_second
         self.pending: Interrupted | None = None
 
 
@@ -30,9 +32,14 @@ def install() -> None:
 
 
 @contextmanager
-def postponed(on_signal: Callable[[], object] = lambda: None) -> Iterator[Postponement]:
-    """Call ``on_signal`` at the first signal, and raise ``Interrupted`` when the block ends."""
-    postponement = Postponement(on_signal)
+def postponed(
+    on_first: _Reaction = lambda: None, on_second: _Reaction | None = None
+) -> Iterator[Postponement]:
+    """Call ``on_first`` at a signal, and raise ``Interrupted`` when the block ends.
+
+    Another signal calls ``on_second`` or, if there is none, raises at once.
+    """
+    postponement = Postponement(on_first, on_second)
     _postponements.append(postponement)
     try:
         yield postponement
@@ -43,7 +50,11 @@ def postponed(on_signal: Callable[[], object] = lambda: None) -> Iterator[Postpo
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    if not _postponements or _postponements[-1].pending:
+    postponement = _postponements[-1] if _postponements else None
+    if postponement and not postponement.pending:
+        postponement.pending = Interrupted(number)
+        postponement.on_first()
+    elif postponement and postponement.on_second:
+        postponement.on_second()
+    else:
         raise Interrupted(number)
-    _postponements[-1].pending = Interrupted(number)
-    _postponements[-1].on_signal()

@@ -44,7 +44,10 @@ def show_log(level: str) -> None:
                 Text(each).worded(WORDING) if isinstance(each, Text | Exception) else each
                 for each in record.args or ()
             )
-            report(record.msg % args if args else record.msg)
+            line = record.msg % args if args else record.msg
+            if record.exc_info and (cause := record.exc_info[1]):
+                line += f": {Text(cause).worded(WORDING)}"
+            report(line)
 
     log = logging.getLogger("simplensq")
     if not log.handlers:

@@ -18,6 +18,7 @@ LOOKUPD_HTTP_PORT = 4161
 _T = TypeVar("_T")
 _NAME = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?")
 _IPV6 = re.compile(r"[0-9A-Fa-f.]*(?::[0-9A-Fa-f.]*){2,7}(?:%[\w.-]+)?", re.ASCII)
+_BRACKETED_IPV6 = re.compile(rf"\[{_IPV6.pattern}\]", re.ASCII)
 _HOST_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<name>[^:]*))(?::(?P<port>.*))?", re.DOTALL)
 _URL = re.compile(r"(https?)://([^/?#\s]*@)?([^/?#]*)(/[^?#\s]*)?", re.IGNORECASE)
 
@@ -181,4 +182,7 @@ def _host_and_port(text: str, default_port: int) -> Address:
 
 
 def _bad_address(text: str, reason: ValueError) -> ValueError:
-    return ValueError(f"bad address {without_login(text.strip())[:100]!r}: {reason}")
+    shown = without_login(text.strip())[:100]
+    if re.search(r"""["'()<>{}[\]]""", _BRACKETED_IPV6.sub("", shown)):
+        return ValueError(f"bad address {shown!r}: remove the quotes or brackets around it")
+    return ValueError(f"bad address {shown!r}: {reason}")

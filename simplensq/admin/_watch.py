@@ -69,27 +69,30 @@ class Watch:
 
     def before_join(self, address: str, topic: str) -> None:
         """Raise :class:`BacklogError` while the topic is not safe on that node."""
-        if address in self._cleared or not self._is_needed:
-            return
-        nodes = {node.tcp_address: node for node in self._admin.stats(topic).nodes}
-        node = nodes.get(address, NodeStatus(address, None, None))
-        if risk := self._find_risk(node, topic.__eq__):
-            if not node.stats and not self._accepts_connections(node):
-                raise BacklogError(f"nsqd {address} cannot be reached")
-            self._warn_once(node, topic, risk)
-            raise BacklogError(risk)
+        if self._needs_durable_channel:  # That can be deleted, so no node is cleared for good.
+            if (address, topic) not in self.find_safe()[0]:
+                raise BacklogError(f"nsqd {address} is not known to have a durable channel")
+        elif self._is_needed and address not in self._cleared:
+            nodes = {node.tcp_address: node for node in self._admin.stats(topic).nodes}
+            node = nodes.get(address, NodeStatus(address, None, None))
+            if risk := self._find_risk(node, topic.__eq__):
+                if not node.stats and not self._accepts_connections(node):
+                    raise BacklogError(f"nsqd {address} cannot be reached")
+                self._warn_once(node, topic, risk)
+                raise BacklogError(risk)
 
-    def find_safe_nodes(self) -> tuple[list[str], Sequence[NSQError]]:
-        """Return the nodes that have the topic and are safe, and why any could not be checked."""
-        stats, safe = self._admin.stats(self._name), []
+    def find_safe(self) -> tuple[set[tuple[str, str]], Sequence[NSQError]]:
+        """Return each node and topic that exists and is safe, and why any could not be checked."""
+        stats, safe = self._admin.stats(self._name), set()
         for node in stats.nodes:
             if risk := self._find_risk(node, self._is_watched):
                 self._warn_once(node, "", risk)
-            elif node.stats and any(self._is_watched(topic.name) for topic in node.stats.topics):
-                safe.append(node.tcp_address)
+            elif node.stats:
+                names = filter(self._is_watched, (topic.name for topic in node.stats.topics))
+                safe |= {(node.tcp_address, name) for name in names}
         # If there are nodes, a lookupd that is down puts nothing at risk.
         errors = [node.error for node in stats.nodes if node.error]
-        return sorted(safe), errors if stats.nodes else stats.errors
+        return safe, errors if stats.nodes else stats.errors
 
     def _find_risk(self, node: NodeStatus, is_watched: Callable[[str], bool]) -> str | None:
         """Return why the node must not be joined, or None if it is safe."""

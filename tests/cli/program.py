@@ -4,6 +4,7 @@ import os
 import select
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import wait
 from typing import NamedTuple
 
@@ -25,9 +26,12 @@ class Output(NamedTuple):
 
 
 class Program(subprocess.Popen):
-    def __init__(self, *args, env=(), **options):
+    def __init__(self, *args, env=(), before="", **options):
+        """``before`` is Python code to run in the process first."""
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        command = [sys.executable, "-m", "simplensq", *map(str, args)]
+        source = textwrap.dedent(before) + "\nfrom simplensq._cli import main; exit(main())"
+        entry = ("-c", source) if before else ("-m", "simplensq")
+        command = [sys.executable, *entry, *map(str, args)]
         environment = {**os.environ, "PYTHONWARNINGS": "error", "PYTHONUTF8": "1", **dict(env)}
         super().__init__(command, bufsize=0, env=environment, **{**pipes, **options})
 

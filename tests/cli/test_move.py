@@ -3,7 +3,7 @@ import json
 import pytest
 
 from simplensq import DeadLetterTopic, Reject
-from tests.cli.program import both, lookupd, tcp
+from tests.cli.program import both, lookupd
 from tests.support import direct, drain, eventually, in_background, numbered, stored, totals
 from tests.support.stubs import FakeNsqd
 
@@ -31,7 +31,8 @@ def test_it_moves_everything_or_a_count(run, cluster, topic):
     move = "move", topic, "c", "--to", f"{topic}.new", QUICK
     first = run(*move, "-n", 7, *both(cluster))
     assert first.out == b"moved: 7\n"
-    assert f"no nsqd had topic '{topic}.new'" in first.complaint
+    assert f"no nsqd had topic '{topic}.new'" in first.err
+    assert f"still in {topic}/c: 2994 waiting\n" in first.err
     assert run(*move, *both(cluster)) == (b"moved: 2994\n", "")
     assert sorted(drain(direct(cluster), f"{topic}.new")) == sorted(bodies)
     assert not +totals(cluster, topic)
@@ -51,7 +52,7 @@ def test_it_does_not_feed_a_topic_into_itself_without_end(run, make_cluster, top
     alias = [
         option.replace("--", "--to-").replace("127.0.0.1", "localhost") for option in both(cluster)
     ]
-    assert "without end" in run(*move, *tcp(cluster), code=2).complaint
+    assert "without end" in run(*move, *both(cluster), code=2).complaint
     assert "without end" in run(*move, *lookupd(cluster), *alias, code=2).complaint
     with FakeNsqd() as stranger:
         options = *both(cluster), f"--to-nsqd={node.tcp_address}", "--timeout=0.2"
@@ -62,7 +63,19 @@ def test_it_does_not_feed_a_topic_into_itself_without_end(run, make_cluster, top
     assert (stored(node, topic), totals(cluster, topic)["depth"]) == (17, 5)
 
 
-def test_unwrap_replays_each_record_once_although_it_fails_again(run, cluster, topic):
+@pytest.mark.parametrize(("skew", "flags"), [(-3600, ["--mem-queue-size=0"]), (3600, [])])
+def test_unwrap_replays_each_record_once_whatever_this_clock_says(
+    run, make_cluster, topic, skew, flags
+):
+    cluster = make_cluster(lookupds=0, nsqd_flags=flags)
+    wrong_clock = f"""
+        import datetime
+        class Wrong(datetime.datetime):
+            @classmethod
+            def now(cls, zone=None):
+                return super().now(zone) + datetime.timedelta(seconds={skew})
+        datetime.datetime = Wrong
+    """
     nsq, dead, seen = direct(cluster), f"{topic}.dead", []
     lookalike = json.dumps({"version": 1, "topic": "t", "id": "7", "body": "text"}).encode()
 
@@ -71,12 +84,15 @@ def test_unwrap_replays_each_record_once_although_it_fails_again(run, cluster, t
         raise Reject
 
     with nsq.subscribe(topic, "c", dead_letter=DeadLetterTopic(dead)) as messages:
-        in_background(messages.run, reject)
+        worker = in_background(messages.run, reject)
         nsq.publish_many(topic, [b"text", b"\xff"])
         nsq.publish(dead, lookalike)
         eventually(lambda: stored(cluster.nsqds[0], dead) == 3)
-        output = run("move", dead, "c", "--to", topic, "--unwrap", *tcp(cluster))
+        output = run(
+            "move", dead, "c", "--to", topic, "--unwrap", *both(cluster), before=wrong_clock
+        )
         eventually(lambda: totals(cluster, dead)["depth"] == 3)
+    worker.result(10)
     assert sorted(seen[2:]) == sorted([b"text", b"\xff", lookalike])
     assert output.out == b"moved: 3\n"
     assert "1 message(s) were not records" in output.err
@@ -93,15 +109,49 @@ def test_unwrap_with_no_destination_sends_each_record_to_its_own_topic(run, clus
         nsq.publish(name, name)
     make_dead_letters()
     nsq.publish(dead, b"bare")
-    output = run("move", dead, "c", "--unwrap", QUICK, *tcp(cluster))
+    output = run("move", dead, "c", "--unwrap", QUICK, *both(cluster))
     assert (output.out, "1 message(s) name no durable topic" in output.err) == (b"moved: 2\n", True)
     assert [totals(cluster, name)["depth"] for name in (*topics, dead)] == [1, 1, 1]
 
     make_dead_letters()
-    output = run("move", dead, "c", "--unwrap", "--to", topic, QUICK, *tcp(cluster))
+    output = run("move", dead, "c", "--unwrap", "--to", topic, QUICK, *both(cluster))
     assert "came from 2 topics" in output.err
     assert sorted(drain(nsq, topic)) == [b"bare", *map(str.encode, topics)]
     assert "give --to" in run("move", dead, "c", code=2).complaint
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-rdy-count=20"]])
+def test_it_fails_if_messages_that_stay_hide_the_rest(run, make_cluster, topic, flags):
+    cluster = make_cluster(nsqds=2, lookupds=0, nsqd_flags=flags)
+    fill(cluster, topic, numbered(3000))
+    output = run("move", topic, "c", "--unwrap", QUICK, *both(cluster), code=7)
+    assert "3000 waiting" in output.err
+    assert "others were not seen" in output.err
+    assert "finish()" not in output.err
+
+
+def test_messages_that_stay_do_not_time_out(run, make_cluster, topic):
+    cluster = make_cluster(lookupds=0, nsqd_flags=["--msg-timeout=1s"])
+    fill(cluster, topic, numbered(3))
+    output = run("move", topic, "c", "--unwrap", "--idle-timeout=1.3", *both(cluster))
+    assert output.err.splitlines() == [
+        "simplensq: 3 message(s) name no durable topic, and stay; give --to",
+        f"simplensq: still in {topic}/c: 3 waiting",
+    ]
+
+
+def test_it_fails_and_says_so_if_messages_are_out_of_its_reach(run, cluster, topic):
+    nsq, move = direct(cluster), ("move", topic, "c", "--to=new", QUICK, *both(cluster))
+    fill(cluster, topic, ["held"])
+    with nsq.subscribe(topic, "c", limit=1) as messages:
+        held = next(messages)
+        assert "1 in flight to other consumers" in run(*move, code=7).err
+        held.finish()
+    cluster.nsqds[0].admin.pause_channel(topic, "c")
+    nsq.publish(topic, "paused")
+    assert "1 paused" in run(*move, code=7).err
+    nsq.publish(topic, "deferred", delay=600)
+    assert "1 deferred" in run(*move, "--idle-timeout=60", "--duration=0.1").err
 
 
 def test_nothing_is_lost_if_the_destination_is_down(run, make_cluster, topic):

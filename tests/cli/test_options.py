@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.cli.program import tcp
@@ -16,7 +18,18 @@ def nsqd(monkeypatch):
 
 def test_help_has_an_example_of_each_command(run):
     overview = run("--help").out.decode()
-    for command in ("pub", "sub", "tail", "peek", "move", "stats", "topic", "channel", "serve"):
+    for command in (
+        "pub",
+        "sub",
+        "run",
+        "tail",
+        "peek",
+        "move",
+        "stats",
+        "topic",
+        "channel",
+        "serve",
+    ):
         assert f"\n  simplensq {command}" in overview
         assert f"\n  simplensq {command}" in run(command, "--help").out.decode()
 
@@ -29,6 +42,14 @@ def test_help_has_an_example_of_each_command(run):
         (["pub", "t", "x", "--whole"], 2, "do not go with a BODY"),
         (["pub", "t", "--encoding=hex"], 2, "not a text encoding"),
         (["pub", "t", "x", "--nsqd=4150"], 2, "bad address"),
+        (["pub", "t", "x", "--nsqd='127.0.0.1:4150'"], 2, "remove the quotes or brackets"),
+        (["pub", "t", "x", "--nsqd=[127.0.0.1:4150, 127.0.0.2:4150]"], 2, "remove the quotes"),
+        (["pub", "t", "x", '--lookupd="http://[::1]:4161"'], 2, "remove the quotes"),
+        (["pub", "t", "x", "--nsqd=[::1]:port"], 2, "its port must be a number"),
+        (["pub", "t", "x", "--timeout=0"], 2, "--timeout"),
+        (["run", "t", "c", "--", "no-such-program"], 2, "cannot find 'no-such-program'"),
+        (["run", "t", "c", "grep", "-v", "x"], 2, "put -- before it"),
+        (["run", "t", "c", "--max-attempts=2", "--", "x"], 2, "needs --dead-letter"),
         (["pub", "t", "x", "--secret", SECRET], 2, "no option --secret"),
         (["pub", "t", "x", "--secret-file", SECRET], 2, "cannot read --secret-file"),
         (["pub", "t", "x", "--tls-ca", __file__], 2, "cannot load --tls-ca"),
@@ -44,6 +65,14 @@ def test_a_mistake_is_one_line_and_reaches_no_server(run, nsqd, args, code, caus
     assert cause in complaint
     assert SECRET not in complaint
     assert not nsqd.accepted
+
+
+@pytest.mark.parametrize("args", [["--help"], ["sub", "--help"], ["spool", "status", "x.db"]])
+def test_a_closed_pipe_is_no_traceback(run, args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        assert "Error" not in run(*args, stdout=pipe, code=141).err
 
 
 def test_the_environment_names_the_server_and_its_errors_are_escaped(run, nsqd):

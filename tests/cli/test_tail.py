@@ -1,3 +1,5 @@
+import pytest
+
 from tests.cli.program import TERMINATED, both, lookupd, read_until, tcp
 from tests.support import direct, eventually
 
@@ -35,7 +37,7 @@ def test_it_refuses_to_destroy_a_backlog_unless_forced(run, make_cluster, topic)
     complaint = run("tail", topic, *both(cluster), code=7).complaint
     assert f"no durable channel on nsqd {unsafe.tcp_address}," in complaint
     assert unsafe.admin.stats(topic).topic(topic).depth == 1
-    assert run("tail", topic, "-n1", "--force", *tcp(cluster)).out == b"backlog\n"
+    assert run("tail", topic, "-n1", "--force", *both(cluster)).out == b"backlog\n"
 
 
 def test_it_refuses_a_node_that_it_cannot_check(run, cluster, topic):
@@ -71,5 +73,22 @@ def test_it_joins_each_node_only_while_that_is_safe(start, make_cluster, topic):
     program.finish(TERMINATED)
 
 
-def test_the_idle_timeout_ends_the_wait_for_a_topic(run, cluster, topic):
-    assert run("tail", topic, "--idle-timeout=0", *both(cluster)).out == b""
+@pytest.mark.one_backend
+def test_it_leaves_an_unsafe_node_although_its_output_is_blocked(start, cluster, topic):
+    (node,) = cluster.nsqds
+    add_channel(node, topic)
+    program = start("tail", topic, "--nsqd-http", node.http_address)
+    eventually(lambda: is_watched(node, topic))
+    cluster.client().publish(topic, bytes(500_000))
+    read_until(program.stdout, b"\0")
+    node.admin.delete_channel(topic, "c")
+    eventually(lambda: not channels(node, topic))
+
+
+@pytest.mark.parametrize("end", ["--idle-timeout=0.1", "--duration=0.1"])
+def test_it_ends_in_time_with_or_without_the_topic(run, make_cluster, topic, end):
+    cluster = make_cluster(nsqds=2, lookupds=0)
+    assert "waiting until" in run("tail", topic, end, *both(cluster)).complaint
+    add_channel(cluster.nsqds[0], topic)
+    assert run("tail", topic, end, *both(cluster)) == (b"", "")
+    assert not channels(cluster.nsqds[1], topic)

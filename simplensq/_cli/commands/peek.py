@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 
 from simplensq import Batch
-from simplensq._cli import names, servers
+from simplensq._cli import names, servers, terminal
 from simplensq._cli.arguments import count, word
 from simplensq._cli.failures import combine
 from simplensq._cli.output import Output, add_format_option, choose_format
@@ -34,7 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     given, output, batch = servers.Servers(args), Output(), Batch()
     with given.client() as nsq:
-        names.check_source(given, args.topic, args.channel)
+        if obstacle := names.check_source(given, args.topic, args.channel):
+            terminal.report(obstacle)
         most = max(args.count, 1)
         messages = nsq.subscribe(
             args.topic, args.channel, limit=args.count, max_in_flight=most, idle_timeout=_WAIT
