@@ -35,14 +35,12 @@ SOURCES = {
 }
 
 
-def imports(node):
-    """Yield the modules that the code imports when it runs, also from inside a function."""
-    if isinstance(node, ast.ImportFrom):
-        for name in (f"{node.module}.{alias.name}" for alias in node.names):
-            yield name if name in SOURCES else node.module
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+def imports(tree):
+    """Yield the modules that the code imports, also inside a function or for an annotation."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in SOURCES else node.module
 
 
 def test_imports_point_one_way():
@@ -69,3 +67,12 @@ def test_help_describes_every_public_name(package):
         )
         for member, each in [(name, public), *members]:
             assert member.startswith("_") or each.__doc__, f"{name}.{member} has no docstring"
+
+
+def test_only_the_modules_that_the_manual_describes_look_public():
+    public = {name for name in SOURCES if "._" not in name}
+    assert {name.removeprefix("simplensq.") for name in public} == {
+        "simplensq",
+        *("admin", "bus", "testing", "testing.embedded"),
+        *("backoff", "client", "dead_letters", "errors", "events", "message", "subscription"),
+    }

@@ -104,7 +104,7 @@ class Held:
                 self.acknowledge_expired(Ack(Action.FINISH, message_id), message)
         else:
             if dedupe := acks.dedupe:
-                dedupe.finished(held)
+                dedupe.finished.put(held._key)
             if acks.must_wake:
                 acks.wake()
 
@@ -210,7 +210,7 @@ class Acks:
         is_last = is_failure and is_last_try and is_last_try(message)
         if delay is None and retry_delay and not is_last:
             delay = self._ask_for_delay(retry_delay, message)
-        if not (ack := self._claim_to_requeue(message, delay, is_failure)):
+        if not (ack := self._claim(message, delay, is_failure)):
             return False
         if is_last and ack.expired is None:
             self._make_dead_letter(message, ack, "it failed on its last try")
@@ -221,7 +221,7 @@ class Acks:
     def reject(self, message: Message) -> None:
         """Make a message a dead letter now or, with no ``dead_letter``, requeue it for long."""
         delay = None if self._policies.dead_letter else self._policies.longest_delay
-        if not (ack := self._claim_to_requeue(message, delay, is_failure=False)):
+        if not (ack := self._claim(message, delay)):
             return
         if delay is None:
             self._make_dead_letter(message, ack, f"it was rejected with {message.error!r:.200}")
@@ -237,25 +237,25 @@ class Acks:
 
     def give_up(self, message: Message) -> None:
         """Make a message a dead letter without trying it."""
-        if self._claim(message):
+        if ack := self._claim(message, None):
             reason = (
                 "it keeps coming back without having failed, so it may kill its consumer, take "
                 "too long, or be requeued with backoff=False too often"
             )
             message.error = NSQError(reason)
-            self._make_dead_letter(message, Ack(Action.REQUEUE, message.id), reason)
+            self._make_dead_letter(message, ack, reason)
 
     def release(self, message: Message) -> None:
         """Requeue a message at once, whatever its attempts."""
-        if self._claim(message):
-            self.add(Ack(Action.REQUEUE, message.id, delay=0))
+        if not message._expired and (ack := self._claim(message, 0)):
+            self.add(ack)
 
     def touch(self, message: Message) -> None:
         if self.held.messages.get(message.id) is message:
             self.add(Ack(Action.TOUCH, message.id))
 
     def add(self, ack: Ack) -> None:
-        if ack.action is Action.FINISH and (dedupe := self.dedupe):
+        if (dedupe := self.dedupe) and ack.action is Action.FINISH:
             dedupe.finished_late(ack.message_id)
         if self._is_closed:
             self.count_late(ack.message_id)
@@ -275,23 +275,16 @@ class Acks:
             message_id,
         )
 
-    def _claim(self, message: Message) -> bool:
+    def _claim(self, message: Message, delay: float | None, is_failure: bool = False) -> Ack | None:
+        """Return the REQ for a delivery that is held or has expired, or None for a repeat."""
         held, message_id = self.held, message[0]
+        ack = Ack(Action.REQUEUE, message_id, delay, is_failure)
         if held.messages.get(message_id) is not message or not held.messages.pop(message_id, None):
-            return False
+            expired = held.claim_expired(message_id, message)
+            return ack._replace(expired=expired) if expired else None
         if held.expired:  # Otherwise a later finish() by id would be taken for a late one.
             held.claim_expired(message_id)
-        return True
-
-    def _claim_to_requeue(
-        self, message: Message, delay: float | None, is_failure: bool
-    ) -> Ack | None:
-        """Return the REQ for a delivery that is held or has expired, or None for a repeat."""
-        ack = Ack(Action.REQUEUE, message[0], delay, is_failure)
-        if self._claim(message):
-            return ack
-        expired = self.held.claim_expired(message.id, message)
-        return ack._replace(expired=expired) if expired else None
+        return ack
 
     def _ask_for_delay(
         self, function: Callable[[Message], float | timedelta], message: Message

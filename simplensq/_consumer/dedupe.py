@@ -26,33 +26,29 @@ class Dedupe:
     def __init__(self, key: Callable[[Message], Hashable]) -> None:
         self._key = key
         self._log = RateLimitedLog()
-        self._finished = _Recent()  # From each key to None.
+        self.finished = _Recent()
+        """The key of each message that is finished goes here, even if it is None."""
         self._expired = _Recent()  # From an id to its key, as only the id may be finished.
 
     def is_repeat(self, message: Message) -> bool:
         """Tell whether to skip it. A message with no key, or whose key fails, is never skipped."""
         try:
             key = self._key(message)
-            if key in self._finished.newer or key in self._finished.older:
-                return True
+            if key in self.finished.newer or key in self.finished.older:
+                return key is not None
         except Exception as error:
             self._log.error("dedupe failed on %s, so it is not skipped", message.id, cause=error)
         else:
             message._key = key
         return False
 
-    def finished(self, message: Message) -> None:
-        if (key := message._key) is not None:
-            self._finished.put(key, None)
-
     def expired(self, message: Message) -> None:
         if message._key is not None:
             self._expired.put(message.id, message._key)
 
     def finished_late(self, message_id: str) -> None:
-        key = self._expired.newer.get(message_id, self._expired.older.get(message_id))
-        if key is not None:
-            self._finished.put(key, None)
+        expired = self._expired
+        self.finished.put(expired.newer.get(message_id, expired.older.get(message_id)))
 
 
 class _Recent:
@@ -63,7 +59,7 @@ class _Recent:
         self.older: dict[Hashable, Hashable] = {}
         self._size = 0
 
-    def put(self, name: Hashable, value: Hashable) -> None:
+    def put(self, name: Hashable, value: Hashable = None) -> None:
         self.newer[name] = value
         key = name if value is None else value
         self._size += len(key) if type(key) is str else _size_of(key)

@@ -117,7 +117,11 @@ class Delivery:
             self._active_at, outcomes = now, self.in_flight.collect(now)
             if self._backoff and self._backoff.record(now, *outcomes):
                 self._begin_or_end_backoff(self._backoff)
-        if now >= prefetch.due or self.allocator.short or not prefetch.depth:
+        if (
+            now >= prefetch.due
+            or (self.allocator.short and not prefetch.is_full)
+            or not prefetch.depth
+        ):
             prefetch.measure(turn, buffer.taken)
         return turn
 

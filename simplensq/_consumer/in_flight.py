@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection
-from itertools import groupby, repeat
+from functools import partial
+from itertools import filterfalse, groupby, repeat, starmap
+from operator import attrgetter
 from typing import NamedTuple
 
 from simplensq._consumer.acks import Acks, Action
@@ -18,6 +19,8 @@ from simplensq._consumer.retries import Retries
 from simplensq._runtime.logs import log
 from simplensq._wire import commands, frames, refusals
 from simplensq.message import Message
+
+_ALL_BUT_ID = attrgetter("action", "delay", "is_failure", "expired")
 
 
 class State(enum.Enum):
@@ -105,38 +108,41 @@ class InFlight:
         if not acks.others:
             return successes, 0, 0
         others = [acks.others.popleft() for _ in range(len(acks.others))]
+        failures = failed_retries = 0
         if late_ids := {ack.message_id for ack in others if ack.expired}:
             self._buffer.withdraw(lambda message, _: message.id in late_ids)
-        failures = failed_retries = 0
-        for action, message_id, delay, is_failure, expired in others:
+        for (action, delay, is_failure, expired), group in groupby(others, _ALL_BUT_ID):
+            ids = [ack.message_id for ack in group]
             if action is Action.TOUCH:
-                self.touch(message_id, now)
+                for message_id in ids:
+                    self.touch(message_id, now)
                 continue
             self.acknowledged_at = now
             if expired:
                 self.keep_alive.acknowledged(now, expired.received_at)
-            if action is not Action.REQUEUE:
-                successes += action is Action.FINISH
-                self.dead_lettered += action is Action.DEAD_LETTER
-                self._finish([message_id])
-            elif expired and message_id in self._held.messages:  # It has been yielded again.
-                self._acks.count_late(message_id)
-            elif (attempts := self._requeue(message_id, delay, now)) is not None and is_failure:
-                is_first_try = self._retries.tries(message_id, attempts) <= 1
-                failures += is_first_try
-                failed_retries += not is_first_try
+            if action is Action.REQUEUE:
+                requeued = self._requeue(ids, delay, now, is_late=bool(expired))
+                for tries in starmap(self._retries.tries, requeued) if is_failure else ():
+                    failures += tries <= 1
+                    failed_retries += tries > 1
+                continue
+            self._finish(ids)
+            if action is Action.FINISH:
+                successes += len(ids)
+            else:
+                self.dead_lettered += len(ids)
         return successes, failures, failed_retries
 
     def hand_back(self, entries: list[Entry], now: float) -> None:
         """Requeue messages that the user has not seen, or let them time out if that is safer."""
-        for message, _ in entries:
-            if not (arrival := self._remove(message.id)):
+        for arrival, run in self._remove([message[0] for message, _ in entries]):
+            if arrival is None:  # Its connection has just been lost.
                 continue
-            self.returned += 1
+            self.returned += len(run)
             if arrival.connection.write_error:
-                arrival.connection.window.probe.allow_for(now)
+                arrival.connection.window.probe.allow_for(now, len(run))
             else:
-                arrival.connection.send(commands.req(message.id, 0))
+                arrival.connection.send(b"".join(map(commands.req, run, repeat(0))))
 
     def touch(self, message_id: str, now: float) -> None:
         """Restart a message's timeout, unless ``--max-msg-timeout`` would make that earlier."""
@@ -203,9 +209,9 @@ class InFlight:
             self._held.expire(key, self._acks)
         self.collect(now)
         unacknowledged: dict[Connection, list[str]] = {}
-        for key in list(self.table):
-            if arrival := self._remove(key):
-                unacknowledged.setdefault(arrival.connection, []).append(key)
+        for arrival, run in self._remove(list(self.table)):
+            if arrival:
+                unacknowledged.setdefault(arrival.connection, []).extend(run)
         return unacknowledged
 
     def oldest_work_began_at(self) -> float:
@@ -244,22 +250,24 @@ class InFlight:
                 others.append((message, arrival))
         return others
 
-    def _remove(self, message_id: str) -> Arrival | None:
-        if arrival := self.table.pop(message_id, None):
-            self._allocator.acknowledged(arrival.connection.window, 1)
-        return arrival
-
-    def _finish(self, ids: list[str]) -> None:
-        start = 0
+    def _remove(self, ids: list[str]) -> list[tuple[Arrival | None, list[str]]]:
+        """Take ids out of the table, and return them in runs, each with its arrival if any."""
+        runs, start = [], 0
         for arrival, group in groupby(map(self.table.pop, ids, repeat(None))):
             run = ids[start : (start := start + len(list(group)))]
-            if arrival is None:
+            runs.append((arrival, run))
+            if arrival:
+                self._allocator.acknowledged(arrival.connection.window, len(run))
+        return runs
+
+    def _finish(self, ids: list[str]) -> None:
+        for arrival, run in self._remove(ids):
+            if arrival:
+                arrival.connection.send(commands.fin(run))
+                self.finished += len(run)
+            else:
                 for message_id in run:
                     self._finish_late(message_id)
-            else:
-                arrival.connection.send(commands.fin(run))
-                self._allocator.acknowledged(arrival.connection.window, len(run))
-                self.finished += len(run)
 
     def _finish_late(self, message_id: str) -> None:
         """Send the FIN if nsqd may not have noticed the timeout yet. It says so if it has."""
@@ -272,17 +280,26 @@ class InFlight:
         else:
             self._acks.count_late(message_id)
 
-    def _requeue(self, message_id: str, delay: float | None, now: float) -> int | None:
-        """Return the message's attempts, or None if the user's requeue is too late."""
-        if not (arrival := self._remove(message_id)):
+    def _requeue(
+        self, ids: list[str], delay: float | None, now: float, is_late: bool
+    ) -> list[tuple[str, int]]:
+        """Send the user's requeues, and return the id and attempts of each that is in time."""
+        # A late one does not apply to a later delivery that has been yielded.
+        missed = {key for key in ids if key in self._held.messages} if is_late else set()
+        requeued: list[tuple[str, int]] = []
+        for arrival, run in self._remove([*filterfalse(missed.__contains__, ids)]):
+            if arrival:
+                attempts = [*map(arrival.redeliveries.get, run, repeat(1))]
+                delays = map(partial(self._retries.requeued, now, delay), run, attempts)
+                arrival.connection.send(b"".join(map(commands.req, run, delays)))
+                requeued += zip(run, attempts, strict=True)
+                self.changed_at = now
+            else:
+                missed.update(run)
+        for message_id in missed:
             self._acks.count_late(message_id)
-            return None
-        attempts = arrival.attempts(message_id)
-        delay = self._retries.requeued(now, message_id, attempts, delay)
-        arrival.connection.send(commands.req(message_id, delay))
-        self.requeued += 1
-        self.changed_at = now
-        return attempts
+        self.requeued += len(requeued)
+        return requeued
 
     def _resolve_duplicates(
         self, entries: list[Entry], stamps: list[bytes], recorded: list[Arrival]
@@ -312,13 +329,13 @@ class InFlight:
         self.table.update(dict.fromkeys(superseded, arrival))
         return [entry for entry, _ in kept.values()], is_after_standstill
 
-    def _expire(self, ids: Collection[str]) -> int:
+    def _expire(self, ids: list[str]) -> int:
         """Drop messages that nsqd no longer waits for, and return how many were in the buffer."""
         if not ids:
             return 0
         chosen = set(ids)
         unread = self._buffer.withdraw(lambda message, _: message.id in chosen)
+        self._remove(ids)
         for message_id in ids:
-            self._remove(message_id)
             self._held.expire(message_id, self._acks)
         return len(unread)

@@ -19,8 +19,12 @@ from simplensq._runtime.clock import monotonic
 
 _T = TypeVar("_T")
 
-_READ_SIZE = 1 << 20
-_LONGEST_SLEEP = 0.25  # A longer gap between two turns shows that the process was suspended.
+_READ_SIZE = 1 << 20  # This holds a whole default window of small messages.
+_LONGEST_SLEEP = 0.25
+_SUSPENDED = (
+    1.5 * _LONGEST_SLEEP
+)  # Such a gap between two turns shows that the process stood still.
+_THREAD_EXIT = 0.05  # Seconds that the thread needs to end. It may have a new subscription instead.
 
 
 class Handler:
@@ -128,8 +132,10 @@ class IOLoop:
         # A send gives up the GIL, so there is at most one for each ``select``.
         if self._may_be_asleep and (waker := self._waker):
             self._may_be_asleep = False
-            with suppress(OSError):  # The socket is full of earlier wake-ups.
+            try:  # noqa: SIM105 (``suppress`` is too slow for every message)
                 waker.sender.send(b"\0")
+            except OSError:  # The socket is full of earlier wake-ups.
+                pass
 
     def is_current(self) -> bool:
         """Tell whether this is the I/O thread."""
@@ -139,7 +145,7 @@ class IOLoop:
     def join_if_unused(self) -> None:
         """Let the thread end before returning, if its last subscription has been removed."""
         if (task := self._task) and not self._subscriptions:
-            task.join(0.05)
+            task.join(_THREAD_EXIT)
 
     def watch(self, sock: socket.socket, handler: Handler, data: object, write: bool) -> None:
         """Give ``handler`` a turn when ``sock`` can be read or, if ``write`` is set, written."""
@@ -199,7 +205,7 @@ class IOLoop:
                     turns.setdefault(handler, []).append(data)
             self._may_be_asleep = False
             previous, now = now, monotonic()
-            if now - previous > 1.5 * _LONGEST_SLEEP:
+            if now - previous > _SUSPENDED:
                 for subscription in self._subscriptions.copy():
                     subscription.resumed(now, now - previous)
             while woken:

@@ -32,8 +32,13 @@ class Loops:
         """It raises IndexError if no message may be taken."""
         if consumer.rate:
             self._take = partial(consumer.shared.ioloop.call_locked, consumer.rate.take)
-        self._is_repeat = consumer.dedupe.is_repeat if consumer.dedupe else None
-        self._verdicts = consumer.max_attempts
+        self._verdicts = verdicts = consumer.max_attempts
+        is_repeat = self._is_skipped = consumer.dedupe.is_repeat if consumer.dedupe else None
+        if verdicts:
+            self._is_skipped = lambda message: (
+                verdicts.is_hopeless(message._arrival.attempts(message[0]))
+                or (is_repeat is not None and is_repeat(message))
+            )
 
     def __del__(self) -> None:
         if consumer := vars(self).get("_consumer"):  # An interrupt can cut __init__ short.
@@ -44,7 +49,7 @@ class Loops:
     ) -> Generator[Message, None, None]:
         """Yield messages. With ``notify``, yield None in place of waiting."""
         buffer, held, take, signals = self._buffer, self._held, self._take, SimpleQueue[None]()
-        closed_by, may_skip = buffer.closed_by, bool(self._is_repeat or self._verdicts)
+        closed_by, is_skipped = buffer.closed_by, self._is_skipped
         try:
             self._enter(reader)
             while True:
@@ -55,7 +60,9 @@ class Loops:
                         break
                     message._arrival = arrival
                     reader.message = held[message[0]] = message
-                    if not (may_skip and self._skip(message)):
+                    if is_skipped and is_skipped(message):
+                        self._skip(message)
+                    else:
                         yield message
                 reader.message = None
                 wait = Wait(1, False, notify or signals.put)
@@ -107,8 +114,7 @@ class Loops:
 
     def _fill(self, batch: list[Message], size: int) -> bool:
         """Add the messages that are ready, and tell whether the batch is complete."""
-        held, take, verdicts = self._held, self._take, self._verdicts
-        may_skip = bool(self._is_repeat or verdicts)
+        held, take, verdicts, is_skipped = self._held, self._take, self._verdicts, self._is_skipped
         with suppress(IndexError):
             while len(batch) < size:
                 if verdicts and batch and verdicts.needs_own_batch(self._buffer.messages[0]):
@@ -117,23 +123,20 @@ class Loops:
                 message._arrival = arrival
                 batch.append(message)
                 held[message[0]] = message
-                if may_skip and self._skip(message):
+                if is_skipped and is_skipped(message):
+                    self._skip(message)
                     batch.pop()
                 elif verdicts and verdicts.needs_own_batch(entry):
                     return True
         return len(batch) == size
 
-    def _skip(self, message: Message) -> bool:
-        """Acknowledge the message in place of the user, if it is hopeless or a repeat."""
-        if self._verdicts and self._verdicts.is_hopeless(message._arrival.attempts(message[0])):
-            self._count_skipped(1)
+    def _skip(self, message: Message) -> None:
+        """Acknowledge a message in place of the user, as it is hopeless or a repeat."""
+        self._count_skipped(1)
+        if self._verdicts and self._verdicts.is_hopeless(message.attempts):
             self._consumer.acks.give_up(message)
-        elif self._is_repeat and self._is_repeat(message):
-            self._count_skipped(1)
-            message.finish()
         else:
-            return False
-        return True
+            message.finish()
 
     def _count_skipped(self, count: int) -> None:
         def add() -> None:

@@ -26,7 +26,7 @@ from __future__ import annotations
 import math
 
 from simplensq._consumer.buffer import Reader, Turn
-from simplensq._consumer.window_size import growth
+from simplensq._consumer.window_size import JITTER, growth
 
 LONGEST_WAIT = 1.0  # Seconds that a prefetched message may wait before it is handed back.
 
@@ -47,6 +47,8 @@ class Prefetch:
 
     def __init__(self, most: int, is_ephemeral: bool, taken: int) -> None:
         self.depth = 0
+        self.is_full = False
+        """The depth is at its most, so no measurement can raise it."""
         self.longest_wait = LONGEST_WAIT
         """Seconds for which a message that arrives now is kept for the loop."""
         self.least_slots = 1
@@ -124,9 +126,10 @@ class Prefetch:
             self._slow_job = job if horizon / 3 < job < _NEGLIGIBLE * round_trip else 0.0
         mean_rate = self._count / (self._seconds + 1e-9)
         # One slow job lowers the mean for long, and the quick ones after it must not starve.
-        self._capacity = fade * max(horizon * mean_rate, 1.5 * round_trip * self._latest_rate)
+        self._capacity = fade * max(horizon * mean_rate, JITTER * round_trip * self._latest_rate)
         useful = min(self._capacity, growth(round_trip) * self._recent) + (self._slow_job > 0)
         self.depth = int(min(useful, self._earned, self._most))
+        self.is_full = self.depth == self._most
         round_trips = _HAND_BACK_PRICE if self._debt else 2
         self.longest_wait = LONGEST_WAIT + 2 * self._slow_job + round_trips * round_trip
 

@@ -31,9 +31,9 @@ class Probe:
         """What the present step adds to RDY, if a probe is running."""
         self._unsure_until = -math.inf
 
-    def allow_for(self, now: float) -> None:
-        """Note that nsqd may still count a message that we have dropped."""
-        self.unsure += 1
+    def allow_for(self, now: float, count: int = 1) -> None:
+        """Note that nsqd may still count so many messages that we have dropped."""
+        self.unsure += count
         self._unsure_until = now + LATEST_SCAN
 
     def released(self, count: int) -> None:

@@ -17,12 +17,14 @@ import math
 from operator import attrgetter
 
 from simplensq._consumer.probe import Probe
-from simplensq._consumer.window_size import BATCH_TIME, FLUSH_TIMER, WindowSize
+from simplensq._consumer.window_size import BATCH_TIME, FLUSH_TIMER, JITTER, WindowSize
 
-SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY, and as many again per 1000 slots.
-IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
-IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
-BACKLOG_SHARE = 500  # Quick backlogs take turns with this many slots, as small reads cost more.
+_SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY.
+_SETTLE_EACH = 1e-5  # Seconds more for each slot, as nsqd may be filling them first.
+_IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
+_IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
+_BACKLOG_SHARE = 500  # Quick backlogs take turns with this many slots, as small reads cost more.
+_LONGEST_GAP = 60.0  # Seconds. A longer gap between messages says no more about their rate.
 
 
 class Window:
@@ -121,7 +123,7 @@ class Allocator:
         window.promised -= used
         self._promised -= used
 
-        elapsed, silence = min(now - window.opened_at, 60), now - window.silent_since
+        elapsed, silence = min(now - window.opened_at, _LONGEST_GAP), now - window.silent_since
         window.was_idle = silence > size.patience
         size.received(now, count, age, elapsed, silence, window.promised)
         if window.is_idle:
@@ -251,7 +253,7 @@ class Allocator:
                 self.is_blocked = not self._expected
                 continue
             size = window.size
-            most = max(share, least, min(int(size.rate * FLUSH_TIMER), BACKLOG_SHARE))
+            most = max(share, least, min(int(size.rate * FLUSH_TIMER), _BACKLOG_SHARE))
             if size.needs_second_slot and spare > 0:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)
@@ -278,14 +280,14 @@ class Allocator:
 
     def _put_idle_last(self, queue: list[Window], room: int) -> None:
         """Leave at least half of the time to busy connections, however many are idle."""
-        visit = BATCH_TIME + SETTLE + 3 * self.round_trip
-        rest = max(IDLE_REST, 2 * visit * len(self.windows) / max(room, 1))
+        visit = BATCH_TIME + _SETTLE + 3 * self.round_trip
+        rest = max(_IDLE_REST, 2 * visit * len(self.windows) / max(room, 1))
         queue.sort(key=lambda window: window.queued_at + rest * window.was_idle)
 
     def _pass_on_idle_slots(self, now: float, is_urgent: bool) -> None:
         needed = sum(not window.promised for window in self.short) - (self._promised - self._slots)
         for window in [w for w in self._idle if not (w.is_pinned or w.probe.is_wanted)][:needed]:
-            turn_ends = window.silent_since + (0 if is_urgent else IDLE_TURN)
+            turn_ends = window.silent_since + (0 if is_urgent else _IDLE_TURN)
             if now >= turn_ends:
                 self._take_back(window, now)
             else:
@@ -316,7 +318,7 @@ class Allocator:
                 self._promised -= window.promised - window.slots
                 window.promised, window.settles_at = window.slots, math.inf
             if probe.is_wanted and window.is_idle and (probe.slots is None or now >= probe.due):
-                seconds = BATCH_TIME + 1.5 * window.size.round_trip.seconds
+                seconds = BATCH_TIME + JITTER * window.size.round_trip.seconds
                 probe.step(now, seconds, most=min(window.received, window.max_rdy))
                 self._changed[window] = None
                 if not probe.is_wanted:  # Other connections may be waiting for its slot.
@@ -327,7 +329,7 @@ class Allocator:
     def _set_slots(self, window: Window, now: float, slots: int) -> None:
         size = window.size
         if slots < window.slots:
-            settling = 1.5 * size.round_trip.seconds + SETTLE * (1 + window.promised / 1000)
+            settling = JITTER * size.round_trip.seconds + _SETTLE + _SETTLE_EACH * window.promised
             window.settles_at, self._timed[window] = now + settling, None
             size.taken_back(now, slots)
         elif slots > window.slots:

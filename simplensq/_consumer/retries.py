@@ -31,7 +31,7 @@ class Retries:
         """Return how often the message has certainly been tried, this delivery included."""
         return attempts if attempts <= 1 or message_id in self._failed_first else attempts - 1
 
-    def requeued(self, now: float, message_id: str, attempts: int, delay: float | None) -> float:
+    def requeued(self, now: float, delay: float | None, message_id: str, attempts: int) -> float:
         """Note that the user has requeued a message, and return the delay to use."""
         if attempts == 1:
             self._failed_first[message_id] = None

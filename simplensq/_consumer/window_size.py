@@ -28,6 +28,7 @@ import math
 
 BATCH_TIME = 0.0038  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
+JITTER = 1.5  # A round trip may take this many times its estimate with nothing amiss.
 
 _HEADROOM = 4  # The slots cover this many round trips, so an estimate may be that much too low.
 _MEMORY = 8  # The rate of arrivals is averaged over this many windows.
@@ -39,14 +40,17 @@ _FADE = 0.8  # What is left of a raised estimate after a round that does not con
 _SLOW_ROUNDS = 3  # So many slow rounds of one slot are worth a try with more, if the ages drift.
 _EVEN_ROUNDS = 8  # So many are worth it in any case.
 _LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
+_CAP_GROWTH = 4  # So a peer that waits for each reply is left in peace after a few caps.
+_LEAST_GROWTH, _MOST_GROWTH = 4, 16  # With the most, three rounds reach the default window.
+_NEAR = 0.001  # Seconds. Growth rises with the square of a round trip, measured in these.
 
 
-def growth(round_trip: float, least: float = 4) -> float:
+def growth(round_trip: float, least: float = _LEAST_GROWTH) -> float:
     """Return by what factor fetching may grow in one round.
 
     Small steps cost little next to nsqd. From a round trip of 4 ms on, they are at their largest.
     """
-    return min(max((round_trip / 0.001) ** 2, least), 16)
+    return min(max((round_trip / _NEAR) ** 2, least), _MOST_GROWTH)
 
 
 class RoundTrip:
@@ -86,7 +90,8 @@ class Cap:
     def begin(self, now: float, slots: int, patience: float) -> None:
         if now >= self.until:
             is_repeat = now < self.until + 2 * patience
-            self._seconds = min(4 * self._seconds, _LONGEST_CAP) if is_repeat else BATCH_TIME
+            self._seconds = _CAP_GROWTH * self._seconds if is_repeat else BATCH_TIME
+            self._seconds = min(self._seconds, _LONGEST_CAP)
             self.slots, self.until = slots, now + self._seconds
 
 
@@ -112,7 +117,7 @@ class WindowSize:
         self.rate = 0.0
         """The messages that arrive in a second."""
         self.target = 1
-        self.patience = BATCH_TIME + 1.5 * round_trip
+        self.patience = BATCH_TIME + JITTER * round_trip
         """Seconds of silence after which its slots are not expected to fill."""
         self.needs_second_slot = False
         """One slot at a time is slow to fill, and only two can show whether the path is slow."""
@@ -201,7 +206,7 @@ class WindowSize:
         if self.target > 1:
             self.patience = 2 * batch_time + headroom
         else:
-            self.patience = BATCH_TIME + 1.5 * self.round_trip.seconds
+            self.patience = BATCH_TIME + JITTER * self.round_trip.seconds
 
     def _time_first_slot(self, now: float, timed: _Round) -> None:
         """The slot took a round trip to fill if a message was waiting for it, and else longer."""
@@ -217,7 +222,7 @@ class WindowSize:
 
     def _end_round(self, now: float, timed: _Round) -> None:
         seconds, round_trip = now - timed.began_at, self.round_trip.seconds
-        is_quick = seconds < 1.5 * round_trip + _TURNAROUND
+        is_quick = seconds < JITTER * round_trip + _TURNAROUND
         self._quick_rounds = self._quick_rounds + 1 if is_quick else 0
         # Random arrivals often come in half the time of those before. A round trip seldom does.
         is_even = seconds > self._last_round / 2 or now < self._drifts_until
