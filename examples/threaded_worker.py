@@ -6,7 +6,6 @@ NSQLOOKUPD_HTTP_ADDRESSES=127.0.0.1:4161 MAX_ATTEMPTS=5 python threaded_worker.p
 import json
 import logging
 import os
-import signal
 
 import simplensq
 
@@ -21,5 +20,4 @@ def handle(message: simplensq.Message) -> None:
 with simplensq.Client.from_env() as nsq:
     attempts = int(os.environ.get("MAX_ATTEMPTS", 5))
     jobs = nsq.subscribe("jobs", "resizer", max_attempts=attempts, dead_letter="jobs.dead")
-    signal.signal(signal.SIGTERM, lambda *_: jobs.stop())
     jobs.run(handle, workers=8)

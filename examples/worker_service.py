@@ -8,7 +8,6 @@ simplensq move jobs.dead replay --to jobs --unwrap
 
 import json
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterable
@@ -48,9 +47,10 @@ if __name__ == "__main__":
     with simplensq.Client.from_env(telemetry=True) as nsq:
         dead_letter = simplensq.DeadLetterTopic("jobs.dead")
         jobs = nsq.subscribe("jobs", "primes", max_attempts=2, dead_letter=dead_letter)
-        signal.signal(signal.SIGTERM, lambda *_: jobs.stop())
         server = make_server(os.environ["HOST"], int(os.environ["PORT"]), app)  # /healthz, /metrics
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        jobs.run(handle, processes=2, time_limit=TIME_LIMIT)
-        server.shutdown()
-        server.server_close()
+        with server:
+            try:
+                jobs.run(handle, processes=2, time_limit=TIME_LIMIT)  # It ends on SIGTERM.
+            finally:
+                server.shutdown()

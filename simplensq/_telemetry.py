@@ -25,13 +25,14 @@ from simplensq.errors import NSQError, PublishError, SpoolError
 from simplensq.message import Batch, Message, _Acknowledgeable
 
 try:
-    from opentelemetry import metrics, trace
+    from opentelemetry import context, metrics, trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ImportError as error:
     raise ImportError("telemetry=True needs: pip install 'simplensq[telemetry]'") from error
 
 if TYPE_CHECKING:
     from simplensq._consumer.options import Options
-    from simplensq._workers.threads import Handler
+    from simplensq._workers.calls import Handler
 
 Attributes = dict[str, str | int | bool]
 _Key = tuple[tuple[str, str | int | bool], ...]  # Attributes in a form that can be hashed.
@@ -91,7 +92,7 @@ def _measure(
         began = time.perf_counter()
         try:
             yield span
-        except Exception as error:
+        except BaseException as error:
             attributes = attributes | _error_type(error)
             span.set_attributes(attributes)
             span.set_status(trace.StatusCode.ERROR)
@@ -148,6 +149,29 @@ class Telemetry:
 def _process_attributes(nsqd: str, topic: str, channel: str) -> Attributes:
     server = _server(addresses.nsqd(nsqd))
     return _attributes(topic, channel) | _operation("process", "process") | server
+
+
+def _has_sdk() -> bool:
+    """Tell whether anything is recorded. The providers in the API's own packages do nothing."""
+    providers = trace.get_tracer_provider(), metrics.get_meter_provider()
+    api = trace.__name__, metrics.__name__
+    return not all(type(each).__module__.startswith(api) for each in providers)
+
+
+def describe_span() -> dict[str, str]:
+    """Return what ``call_in_span`` needs of the current span, or nothing if there is none."""
+    description: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(description)
+    return description
+
+
+def call_in_span(description: dict[str, str], function: Callable[[], object]) -> object:
+    """Make a span of another process the parent of those that the function starts."""
+    token = context.attach(TraceContextTextMapPropagator().extract(description))
+    try:
+        return function()
+    finally:
+        context.detach(token)
 
 
 def _processing(first: Message, details: Attributes) -> AbstractContextManager[object]:
@@ -210,7 +234,16 @@ class _SubscriptionObserver(Observer):
         self._read_stats: Callable[[], Stats] | None = None
 
     def wrap(self, handler: Handler) -> Handler:
+        no_sdk_at = None
+
         def traced(message: Message) -> object:
+            # An SDK can be set up at any time. Asking is slow, so it is done once for each read.
+            nonlocal no_sdk_at
+            if message._arrival.received_at == no_sdk_at:
+                return handler(message)
+            if not _has_sdk():
+                no_sdk_at = message._arrival.received_at
+                return handler(message)
             assert isinstance(message, _TracedMessage)
             message.begin_span()
             try:

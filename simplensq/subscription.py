@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 
 from simplensq._consumer.buffer import Reader
 from simplensq._consumer.consumer import Consumer
 from simplensq._consumer.loops import Loops
 from simplensq._consumer.stats import Stats
 from simplensq._runtime import checks, hooks
-from simplensq._workers.threads import Handler, Worker, work, work_on_threads
 from simplensq.message import Batch, Message
 
 
@@ -87,13 +87,17 @@ class Subscription:
         workers: int = 1,
         processes: int | None = None,
         time_limit: float | None = None,
+        initializer: Callable[[], object] | None = None,
     ) -> None:
         """Call ``handler(message)`` until the loop ends.
 
         A message is finished when the handler returns. If it raises :class:`Reject`, the message
-        is rejected. Any other exception is logged, and the message is requeued. If it returns a
-        coroutine or a generator, it has not done its work: the message is requeued, and
-        ``TypeError`` is raised.
+        is rejected. ``KeyboardInterrupt`` and ``SystemExit`` end the run. Any other exception is
+        logged, and the message is requeued. If the handler returns a coroutine or a generator, it
+        has not done its work: the message is requeued, and ``TypeError`` is raised.
+
+        On the main thread, and unless the program handles that signal itself, SIGTERM lets the
+        running handlers end, closes the subscription and raises ``SystemExit(143)``.
 
         :param workers: Run the handler on this many threads. With 1, it runs on the caller's.
         :param processes: Run the handler in this many spawned processes instead, so it must be
@@ -101,44 +105,34 @@ class Subscription:
             is replaced.
         :param time_limit: With ``processes``: kill a process that has spent this many seconds on
             one message, which then fails with ``TimeoutError``.
+        :param initializer: Called once in each thread or process, before its first message. A
+            process calls it before it imports the handler's module.
         """
-        checks.function("handler", handler)
-        checks.integer("workers", workers)
-        if time_limit is not None:
-            checks.timeout("time_limit", time_limit)
-            if processes is None:
-                raise ValueError("time_limit needs processes, because a thread cannot be killed")
-        if processes is not None:
-            if workers != 1:
-                raise ValueError("give workers (threads) or processes, not both")
-            self._run_in_processes(handler, checks.integer("processes", processes), time_limit)
-        elif workers == 1:
-            work(self, self._observed(handler))
-        else:
-            handler = self._observed(handler)
-            readers = [Reader() for _ in range(workers)]
-            self._run_on_threads([Worker(r, self._loops.messages(r), handler) for r in readers])
+        from simplensq._workers.run import Run
 
-    def _observed(self, handler: Handler) -> Handler:
-        return self._consumer.observer.wrap(handler)
-
-    def _run_in_processes(self, handler: Handler, count: int, time_limit: float | None) -> None:
-        from simplensq._workers.processes import start_workers
-
-        with start_workers(handler, count, time_limit) as processes:
-            workers = []
-            for each in processes:
-                loop = each.feed(self._loops.messages(reader := Reader()))
-                workers.append(Worker(reader, loop, self._observed(each.run_handler)))
-            self._run_on_threads(workers)
-
-    def _run_on_threads(self, workers: list[Worker]) -> None:
         self._suspended.clear()
-        self._consumer.buffer.quorum = len(workers)
-        try:
-            work_on_threads(workers)
-        finally:
-            self._consumer.buffer.quorum = 1
+        run = Run(self._consumer, self._loops, handler, workers, processes, time_limit, initializer)
+        run.work()
+
+    def start(
+        self,
+        handler: Callable[[Message], object],
+        *,
+        workers: int = 1,
+        processes: int | None = None,
+        time_limit: float | None = None,
+        initializer: Callable[[], object] | None = None,
+    ) -> AbstractContextManager[Subscription]:
+        """Begin :meth:`run` in the background, and return a context manager that gives ``self``.
+
+        Its exit stops the worker, waits for the running handlers, closes the subscription, and
+        raises what ``run`` has raised. Such an exception is also logged when it happens.
+        """
+        from simplensq._workers.run import BackgroundRun, Run
+
+        self._suspended.clear()
+        run = Run(self._consumer, self._loops, handler, workers, processes, time_limit, initializer)
+        return BackgroundRun(run, self)
 
     def stop(self) -> None:
         """End the loop permanently, after its current message. A signal handler may call this."""

@@ -12,9 +12,9 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from urllib.request import urlopen
 
 import pytest
+import urllib3
 
 from simplensq.testing._ports import reserve
 from tests.support import drain, eventually, needs_posix, numbered, output_of, totals
@@ -47,7 +47,7 @@ def cleanup():
 
 
 def test_every_example_has_a_test():
-    examples = [*EXAMPLES.glob("*.py"), *(path.parent for path in EXAMPLES.glob("*/compose.yaml"))]
+    examples = [*EXAMPLES.glob("*.py"), *(path.parent for path in EXAMPLES.glob("*/test_*.py"))]
     assert {f"test_{path.stem}" for path in examples} <= globals().keys()
 
 
@@ -106,7 +106,7 @@ def test_threaded_worker(cluster):
     finally:
         worker.send_signal(signal.SIGTERM)
     _, log = worker.communicate(timeout=20)
-    assert (worker.returncode, log.count("resized cat.png")) == (0, 20)
+    assert (worker.returncode, log.count("resized cat.png")) == (143, 20)
 
 
 @needs_posix("signals between processes")
@@ -124,8 +124,7 @@ def test_worker_service(cluster, tmp_path, cleanup):
     bad['{"limit": 13}'] = "ChildProcessError"
 
     def get(path):
-        with urlopen(f"http://127.0.0.1:{port}{path}", timeout=10) as response:
-            return response.read().decode()
+        return urllib3.request("GET", f"http://127.0.0.1:{port}{path}", timeout=10, retries=False)
 
     def is_drained():
         counts = totals(cluster, "jobs", "primes")
@@ -138,15 +137,17 @@ def test_worker_service(cluster, tmp_path, cleanup):
 
     def stop(service):
         service.send_signal(signal.SIGTERM)
-        return output_of(service).split()
+        return output_of(service, 143).split()
 
     nsq.publish_many("jobs", [*bad, *['{"limit": 10}'] * 50])
     service = serve(faulty)
     try:
         eventually(is_drained, timeout=40)
-        assert get("/healthz") in ("idle", "working")
+        eventually(lambda: get("/healthz").status == 200)  # Both may still be starting again.
         assert re.search(
-            r"^simplensq_dead_lettered_messages_total\{.*\} 3.0$", get("/metrics"), re.M
+            r"^simplensq_dead_lettered_messages_total\{.*\} 3.0$",
+            get("/metrics").data.decode(),
+            re.M,
         )
         nsq.publish_many("jobs", ['{"limit": 20000}'] * 40)
     finally:
@@ -186,6 +187,17 @@ def test_test_shouting(tmp_path):
 def test_billing_service(backend, tmp_path):
     project = project_folder(tmp_path)
     shutil.copytree(EXAMPLES / "billing_service", project, dirs_exist_ok=True)
+    command = [sys.executable, "-m", "pytest", "-W", "error", f"--nsq-backend={backend}"]
+    run = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@needs_posix("signals between processes")
+@pytest.mark.one_backend
+def test_django_project(backend, tmp_path):
+    project = project_folder(tmp_path)
+    shutil.copytree(EXAMPLES / "django_project", project, dirs_exist_ok=True)
+    backend = "auto" if backend == "compose" else backend  # The project has no Compose file.
     command = [sys.executable, "-m", "pytest", "-W", "error", f"--nsq-backend={backend}"]
     run = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stdout + run.stderr

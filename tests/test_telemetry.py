@@ -161,6 +161,35 @@ def test_each_handled_message_is_one_span_with_no_body_in_it(nsq, topic, loop):
     assert "secret" not in repr(recorded)
 
 
+def fail_with_the_parent_span(message):
+    raise Reject(trace.get_current_span().get_span_context().span_id)
+
+
+def test_a_handler_in_a_process_has_the_span_of_its_message(nsq, topic):
+    nsq.publish(topic, "x")
+    messages = nsq.subscribe(topic, "c", limit=1, dead_letter=(dead := []).append)
+    messages.run(fail_with_the_parent_span, processes=1)
+    assert dead[0].error.args == tuple(span.context.span_id for span in spans("process"))
+
+
+def test_an_sdk_that_is_set_up_during_a_run_gets_the_later_spans(make_cluster, topic):
+    source = """
+        import sys, simplensq
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        nsq = simplensq.Client(sys.argv[1], telemetry=True)
+        def handle(message):
+            print(trace.get_current_span().is_recording())
+            if message.body == b"first":
+                trace.set_tracer_provider(TracerProvider())
+                nsq.publish(message.topic, "second")
+        nsq.publish(sys.argv[2], "first")
+        nsq.subscribe(sys.argv[2], "c", limit=2).run(handle)
+    """
+    address = make_cluster(lookupds=0).nsqds[0].tcp_address
+    assert output_of(python(source, address, topic)).split() == ["False", "True"]
+
+
 def test_a_failure_keeps_its_traceback(nsq, topic, caplog):
     def faulty(message):
         raise OSError
@@ -215,4 +244,4 @@ def test_the_plain_loop_imports_none_of_the_worker_features(make_cluster, topic)
     address = make_cluster(lookupds=0).nsqds[0].tcp_address
     loaded = {name.rpartition(".")[2] for name in output_of(python(source, address, topic)).split()}
     assert "subscription" in loaded
-    assert not loaded & {"opentelemetry", "multiprocessing", "dead_letters", "rate", "detached"}
+    assert not loaded & {"opentelemetry", "multiprocessing", "dead_letters", "_workers"}

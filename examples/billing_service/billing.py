@@ -4,7 +4,6 @@ NSQLOOKUPD_HTTP_ADDRESSES=localhost:4161 python billing.py
 """
 
 import json
-import signal
 
 import simplensq
 
@@ -24,7 +23,6 @@ def handle(message, publish):
 def main():
     with simplensq.Client.from_env() as nsq:
         orders = nsq.subscribe("orders", "billing", dead_letter="orders.dead", all_nodes=True)
-        signal.signal(signal.SIGTERM, lambda *_: orders.stop())
         orders.run(lambda message: handle(message, nsq.publish))
 
 

@@ -1,29 +1,58 @@
-"""What a worker process of ``run(processes=...)`` does, and what it sends to its parent."""
+"""What a worker process of ``run(processes=...)`` does, and what it and its parent exchange.
+
+The parent sends a ``Setup``, and the process answers with None once it has loaded the handler, or
+else with a traceback. Then the parent sends one ``Job`` at a time, and gets a ``Report`` for each
+call that the handler makes on its message, and a last one when the handler ends.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
+import _thread
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import traceback
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from multiprocessing import spawn
+from typing import Any, NamedTuple
 
 from simplensq._consumer.acks import Held
 from simplensq._runtime import checks
+from simplensq._workers import forks, signals
+from simplensq._workers.calls import Handler, free_locals
 from simplensq._workers.detached import Call, detach
-from simplensq._workers.threads import Handler
+from simplensq._workers.pipe import Pipe
 from simplensq.errors import Reject
 from simplensq.message import Message
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+is_importing_main = False
+"""This is a worker process, and it is running the top level of the program's main script."""
 
 
-class Failure(NamedTuple):
+class Setup(NamedTuple):
+    """The functions stay pickled, because unpickling one imports its module."""
+
+    preparation: dict[str, Any]
+    """What ``multiprocessing`` gives a spawned process: the main script, ``sys.argv`` and more."""
+    initializer: bytes
+    handler: bytes
+
+
+class Job(NamedTuple):
+    id: str
+    body: bytes
+    attempts: int
+    timestamp: float
+    span: dict[str, str]
+    """The context of the parent's span for this message. It is empty if there is none."""
+
+
+class PackedError(NamedTuple):
     """An exception on its way to the parent. Not every exception survives pickling."""
 
     pickled: bytes
@@ -33,7 +62,7 @@ class Failure(NamedTuple):
     is_reject: bool
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
+    def of(cls, error: BaseException) -> PackedError:
         """Keep as much as possible. An exception here would be taken for a crash."""
         pickled, text, trace = b"", "", "(its traceback could not be formatted)"
         with suppress(Exception):
@@ -43,7 +72,7 @@ class Failure(NamedTuple):
             trace = "".join(traceback.format_exception(error))
         return cls(pickled, type(error).__name__, text, trace, isinstance(error, Reject))
 
-    def exception(self) -> BaseException:
+    def unpack(self) -> BaseException:
         """Return the exception or, failing that, one with the same name and text."""
         substitute = type(self.type, (Reject if self.is_reject else Exception,), {})
         error: BaseException = substitute(self.text)
@@ -55,72 +84,91 @@ class Failure(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a worker process sends: a call that the handler has made, or else its outcome."""
+    """Like a ``Job``, it travels as a plain tuple, which is quicker to pickle."""
 
-    call: Call | None = None
-    failure: Failure | None = None
+    id: str
+    call: Call | None
+    """It is None if the handler has ended."""
+    error: PackedError | None
+    returned_false: bool = False
 
 
-def serve(pipe: Connection) -> None:
+def main(descriptor: int) -> None:
     """Load the handler, and run it on each message until the parent closes the pipe."""
-    _leave_signals_to_parent()
     _die_with_parent()
-    with suppress(EOFError, ConnectionError), pipe:
-        pickled = pipe.recv_bytes()
+    sock = socket.socket(fileno=descriptor)
+    sock.setblocking(True)
+    sock.set_inheritable(False)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=sock.close)
+    with suppress(EOFError, ConnectionError), closing(Pipe(sock)) as pipe:
+        setup = pipe.receive()
         try:
-            handler = pickle.loads(pickled)
-        except Exception as error:
-            _send(pipe, None, error)
+            handler = forks.call(_load, setup)
+        except BaseException:
+            pipe.send(traceback.format_exc())
             return
-        _send(pipe, None, None)
+        pipe.send(None)
         while True:
-            _run(pipe, handler, *pickle.loads(pipe.recv_bytes()))
+            _run(pipe, handler, Job(*pipe.receive()))
 
 
-def _run(
-    pipe: Connection, handler: Handler, id: str, body: bytes, attempts: int, timestamp: float
-) -> None:
-    lock, held = threading.RLock(), Held.from_parent
+def _load(setup: Setup) -> Handler:
+    global is_importing_main
+    signals.leave_to_parent()
+    is_importing_main = True
+    spawn.prepare(setup.preparation)
+    is_importing_main = False
+    signals.leave_to_parent()  # The script may have installed handlers that are for the parent.
+    if (initializer := pickle.loads(setup.initializer)) is not None:
+        checks.has_run("the initializer", initializer())
+    handler: Handler = pickle.loads(setup.handler)
+    return handler
+
+
+def _run(pipe: Pipe, handler: Handler, job: Job) -> None:
+    lock, generation, is_open = threading.RLock(), forks.generation, True
 
     def forward(call: Call) -> None:
-        with lock:  # A thread that calls too late must not acknowledge the next message.
-            if (current := held.get(id)) and current._arrival is arrival:
-                _send(pipe, call, current.error)
+        """Pass on calls up to the first acknowledgement, while the handler is running."""
+        nonlocal is_open
+        if forks.generation == generation:
+            with lock:
+                if is_open:
+                    is_open, error = call.method == "touch", Held.from_parent[job.id].error
+                    pipe.send((job.id, call, None if error is None else PackedError.of(error)))
 
-    message = held[id] = Message((id, body))
-    detach(message, attempts, timestamp, forward)
-    arrival, failure = message._arrival, None
+    message = Held.from_parent[job.id] = Message((job.id, job.body))
+    detach(message, job.attempts, job.timestamp, forward)
+    call_handler: Callable[[], object] = partial(forks.call, handler, message)
+    if job.span:
+        from simplensq._telemetry import call_in_span
+
+        call_handler = partial(call_in_span, job.span, call_handler)
+    result = failure = None
     try:
-        if (result := handler(message)) is not None:
+        if (result := call_handler()) is not None:
             checks.has_run("the handler", result)
-        if sys.stdout:
-            sys.stdout.flush()  # A later message may kill the process, with this output unwritten.
-    except Exception as error:
-        failure = error
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        failure = PackedError.of(error)
+        free_locals(error)
+    forks.flush_output()  # A later message may kill the process, with this output unwritten.
     with lock:
-        del held[id]
-        _send(pipe, None, failure)
-
-
-def _send(pipe: Connection, call: Call | None, error: BaseException | None) -> None:
-    pipe.send_bytes(pickle.dumps((call, None if error is None else Failure.of(error))))
-
-
-def _leave_signals_to_parent() -> None:
-    """Go on working through Ctrl-C and SIGTERM. The parent decides when to stop."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)  # The handler's subprocesses would inherit SIG_IGN.
-    if sys.platform != "win32":
-        os.setsid()  # Those subprocesses get no Ctrl-C, and can be killed as one group.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        is_open, message.error = False, None
+        del Held.from_parent[job.id]
+        pipe.send((job.id, None, failure, result is False))
 
 
 def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
+    """End this process and its group when the parent's end of standard input is closed."""
+    lifeline = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
 
-    def watch() -> None:
-        parent.join()
+    def wait() -> None:
+        os.read(lifeline, 1)
         if sys.platform != "win32":
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
@@ -128,9 +176,11 @@ def _die_with_parent() -> None:
     if sys.platform == "linux":
         import fcntl
 
-        # The thread cannot run while a handler hangs with the GIL held. So the kernel is asked
-        # too: it sends SIGKILL to this group when the parent's end of the pipe is closed.
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    threading.Thread(target=watch, name="simplensq parent watch", daemon=True).start()
+        # The kernel sends the signal. A thread cannot while a handler hangs with the GIL held.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with suppress(BlockingIOError):
+            wait()  # The parent may have gone already.
+    else:
+        _thread.start_new_thread(wait, ())

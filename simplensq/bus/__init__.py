@@ -1,4 +1,4 @@
-"""JSON events and requests between services. It uses a client only through its public API."""
+"""JSON events and requests between services."""
 
 from simplensq.bus._bus import Bus
 

@@ -14,6 +14,8 @@ from simplensq._producer.arguments import Body
 from simplensq._runtime import checks, hooks, tasks
 from simplensq._runtime.logs import RateLimitedLog, log
 from simplensq._wire import names
+from simplensq._workers import forks, signals
+from simplensq._workers.calls import FATAL, free_locals
 from simplensq.bus import _envelope as envelope
 from simplensq.bus._dispatcher import Dispatcher
 from simplensq.bus._registration import Registration
@@ -140,16 +142,18 @@ class Bus:
             before_join = watch.before_join
         sid = next(self._sids)
 
-        def handle(message: Message) -> object:
+        def handle(message: Message) -> None:
             nonlocal left
             value = self._serializer.decode(message.body)
             if (left := left - 1) == 0:
                 self.unsubscribe(sid)
             try:
-                return handler(value, message.topic)
-            except Exception as error:
+                checks.has_run("the handler", forks.call(handler, value, message.topic))
+            except FATAL:
+                raise
+            except BaseException as error:
                 self._log.error("a subscriber failed on %s", message.id, cause=error)
-                return None
+                free_locals(error)
 
         channel = f"{os.urandom(12).hex()}{names.EPHEMERAL}"
         return self._register(sid, subject, channel, handle, timeout, before_join=before_join)
@@ -206,9 +210,14 @@ class Bus:
             registration.cancel()
 
     def run(self) -> None:
-        """Dispatch on this thread until :meth:`stop`, or until the client is closed."""
-        self._open()
-        self._dispatch()
+        """Dispatch on this thread until :meth:`stop`, or until the client is closed.
+
+        On the main thread, and unless the program handles that signal itself, SIGTERM lets the
+        running handler end, closes the bus and raises ``SystemExit(143)``.
+        """
+        with signals.handling_sigterm(self.stop, self.close):
+            self._open()
+            self._dispatch(in_background=False)
 
     def start(self) -> None:
         """Dispatch on a background thread until :meth:`stop`."""
@@ -248,7 +257,7 @@ class Bus:
         self._check_open()
         subscription = self._client.subscribe(subject, channel, all_nodes=True, **options)
         schedule = self._dispatcher.schedule
-        registration = Registration(subscription, handle, schedule, channel == _LISTENERS)
+        registration = Registration(subject, subscription, handle, schedule, channel == _LISTENERS)
         with self._lock:
             self._registrations[sid] = registration
             if timeout is not None:
@@ -266,9 +275,9 @@ class Bus:
             for registration in self._registrations.values():
                 registration.resume()
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, in_background: bool) -> None:
         try:
-            self._dispatcher.run()
+            self._dispatcher.run(in_background)
         finally:
             with self._lock:
                 for registration in self._registrations.values():
@@ -279,7 +288,7 @@ class Bus:
 
     def _dispatch_in_background(self) -> None:
         try:
-            self._dispatch()
+            self._dispatch(in_background=True)
         except BaseException:
             log.exception("a handler has ended the bus's dispatching")
 

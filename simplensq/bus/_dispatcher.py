@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from simplensq._runtime import hooks, tasks
+from simplensq._runtime import checks, hooks, tasks
 from simplensq._runtime.clock import monotonic
+from simplensq._runtime.logs import log
 from simplensq.bus._registration import Registration
 
 
@@ -26,6 +27,7 @@ class Dispatcher:
         self._postponed: deque[Registration] = deque()
         self._listeners: list[tasks.Task] = []
         self._listener_error: BaseException | None = None
+        self._is_in_background = False
         self.is_open = False
         self.stopping = False
         self.thread: threading.Thread | None = None
@@ -62,9 +64,9 @@ class Dispatcher:
         for task in self._listeners:
             task.join()
 
-    def run(self) -> None:
+    def run(self, in_background: bool) -> None:
         """Run handlers until ``stop()``."""
-        self.thread = threading.current_thread()
+        self.thread, self._is_in_background = threading.current_thread(), in_background
         ready, postponed = self._ready, self._postponed
         try:
             while not self.stopping:
@@ -98,10 +100,17 @@ class Dispatcher:
                     )
 
     def _take_turn(self, registration: Registration) -> None:
-        if registration.handle_next():
-            self._ready.put(registration)
-        elif registration.has_ended and not registration.is_cancelled:
-            self.stop()  # The client has been closed, so nothing more can come.
+        try:
+            if registration.handle_next():
+                self._ready.put(registration)
+            elif registration.has_ended and not registration.is_cancelled:
+                self.stop()  # The client has been closed, so nothing more can come.
+        except checks.NotRun as error:
+            if not self._is_in_background:
+                raise
+            # No caller would see the exception, so the other handlers go on.
+            log.error("the bus has unsubscribed from %r: %s", registration.subject, error)
+            registration.cancel()
 
     def _run_listener(self, registration: Registration) -> None:
         try:

@@ -10,6 +10,8 @@ from typing import Any
 from simplensq._runtime import checks, hooks, tasks
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq._wire import names
+from simplensq._workers import forks
+from simplensq._workers.calls import FATAL, free_locals
 from simplensq.bus import _envelope as envelope
 from simplensq.client import Client
 from simplensq.errors import NSQError, PublishError, ServerError
@@ -56,14 +58,14 @@ class Responder:
     def run_listener(self, listener: Listener, request: envelope.Request) -> bytes:
         """Run the listener, and return the body of the reply."""
         try:
-            checks.has_run(
-                "the listener", value := listener(self._serializer.unpack(request.value))
-            )
+            value = forks.call(listener, self._serializer.unpack(request.value))
+            checks.has_run("the listener", value)
             return envelope.dump_reply(request.id, self._serializer.pack(value))
-        except checks.NotRun:
+        except FATAL:
             raise
-        except Exception as error:
+        except BaseException as error:
             self._log.error("a listener failed, and its error is sent as the reply", cause=error)
+            free_locals(error)
             return envelope.dump_failure(request.id, error)
 
     def close(self) -> None:

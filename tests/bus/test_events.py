@@ -1,10 +1,12 @@
 import threading
 import time
+from queue import SimpleQueue
 
 import pytest
 
 from simplensq import Bus, Client, NSQError
-from tests.support import channels, consumers, drain, eventually, in_background, totals
+from tests.support import channels, consumers, direct, drain, eventually, in_background, totals
+from tests.support.relay import Relay
 
 
 def collector():
@@ -167,3 +169,74 @@ def test_a_value_that_cannot_be_json_is_refused_at_the_call(value):
             bus.publish("t", value)
         with pytest.raises(TypeError, match="JSON"):
             bus.request("t", value)
+
+
+@pytest.mark.one_backend
+def test_busy_subjects_take_turns_with_few_hand_backs(cluster, make_bus, topic):
+    bus, turns, subjects = make_bus(start=False), [], [f"{topic}.a", f"{topic}.b"]
+
+    def handler(value, subject):
+        turns.append(subject)
+        time.sleep(1.15)  # A subscription hands back what has waited for a second.
+        if len(turns) == 6:
+            returned.extend(totals(cluster, each, "default")["requeue_count"] for each in subjects)
+            bus.stop()
+
+    for subject in subjects:
+        bus.process(subject, handler)
+        direct(cluster, 0).publish_many(subject, ["1"] * 20)
+    returned = []
+    bus.run()
+    assert min(map(turns.count, subjects)) >= 2
+    assert max(returned) <= 1
+    eventually(lambda: not any(totals(cluster, each, "default")["in_flight"] for each in subjects))
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("end", ["it is held too long", "its connection is lost"])
+def test_a_value_that_waits_for_its_turn_is_not_kept_or_run_stale(cluster, make_bus, topic, end):
+    node, gate, (values, collect) = cluster.nsqds[0], SimpleQueue(), collector()
+
+    def publish_while_blocked(value):
+        bus.publish(f"{topic}.slow", 0)
+        eventually(lambda: totals(cluster, f"{topic}.slow", "default")["in_flight"])
+        time.sleep(0.05)
+        bus.publish(topic, value)
+
+    with Relay(node.tcp_address) as relay:
+        bus = make_bus(cluster.client(nsqd=relay.address))
+        bus.process(f"{topic}.slow", lambda value, subject: gate.get(timeout=20))
+        bus.process(topic, collect)
+        publish_while_blocked(1)
+        time.sleep(0.7)  # This turn is late, so the next value is held for about twice as long.
+        gate.put(None)
+        eventually(lambda: values and not totals(cluster, f"{topic}.slow", "default")["in_flight"])
+        publish_while_blocked(2)
+        eventually(lambda: totals(cluster, topic, "default")["in_flight"])
+        if end == "it is held too long":
+            assert drain(direct(cluster, 0), topic, "default", limit=1) == [b"2"]
+        else:
+            time.sleep(0.1)
+            relay.cut()
+            time.sleep(0.2)
+        gate.put(None)
+        bus.publish(topic, 3)
+        eventually(lambda: 3 in values)
+        bus.close()
+    assert values == [1, 3]
+
+
+def test_a_handler_that_returns_a_coroutine_stops_only_itself(cluster, make_bus, topic, caplog):
+    async def later(value, subject):
+        pass
+
+    bus, (values, collect) = make_bus(), collector()
+    bus.process(topic, collect)
+    bus.process(f"{topic}.async", lambda value, subject: later(value, subject))
+    bus.subscribe(topic, lambda value, subject: later(value, subject))
+    bus.publish(f"{topic}.async", 1)
+    bus.publish(topic, 1)
+    eventually(lambda: caplog.text.count("returned a coroutine") == 2)
+    bus.publish(topic, 2)
+    eventually(lambda: len(values) == 2)
+    eventually(lambda: totals(cluster, f"{topic}.async", "default")["depth"] == 1)

@@ -1,10 +1,15 @@
 """Handlers for worker processes. Each process imports this module, so it imports little."""
 
+import gc
 import os
 import re
+import signal
+import subprocess
 import sys
 import threading
 import time
+import weakref
+from contextlib import suppress
 
 import simplensq
 
@@ -23,6 +28,18 @@ class Reworded(Exception):
 class Unprintable(Exception):
     def __str__(self):
         raise NotImplementedError
+
+
+class Cancelled(BaseException):
+    """Like `asyncio.CancelledError`, it is not an `Exception`."""
+
+
+ALIVE = weakref.WeakSet()
+
+
+class Data:
+    def __init__(self):
+        ALIVE.add(self)
 
 
 def note(folder, name):
@@ -63,6 +80,55 @@ def acknowledge(nsq, message):
         time.sleep(0.1)
 
 
+def fail_with_data(message):
+    """Fail with a `Data` in each place that can keep one, and say how many others were alive."""
+
+    def inner(message, data):
+        raise KeyError(locals().keys() and "inner")
+
+    def generate(message, data):
+        yield inner(message, Data())
+
+    gc.disable()
+    count, data = len(ALIVE), Data()
+    try:
+        inner(message, Data()) if int(message.body) % 2 else next(generate(message, Data()))
+    except KeyError as error:
+        raise ValueError(count if data else None) from error
+
+
+def fork(message):
+    """Fork a child that does as the body says, and fail with that child's exit code."""
+    if not message.body.startswith(b"child"):
+        return
+    action = message.body.split()[1]
+    if pid := os.fork():
+        if action == b"terminated":
+            os.kill(pid, signal.SIGTERM)
+        raise ValueError(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    if action == b"raises":
+        os.execv("/no/such/program", ["x"])
+    elif action == b"exits":
+        sys.exit(7)
+    elif action == b"finishes":
+        message.finish()
+    elif action == b"terminated":
+        time.sleep(5)
+
+
+def prepare(folder):
+    """An initializer that does as the file `start` says, if there is one."""
+    action = ""
+    with suppress(FileNotFoundError), open(os.path.join(folder, "start")) as file:
+        action = file.read()
+    note(folder, "starts")
+    ACTIONS.get(action, lambda: None)()
+
+
+def leave_subprocesses():
+    subprocess.run("sleep 60 & true &", shell=True, check=True)
+
+
 def return_a_generator(message):
     return (each for each in message)
 
@@ -77,6 +143,8 @@ ACTIONS = {
     "exit": lambda: sys.exit(3),
     "kill": lambda: os.kill(os.getpid(), 9),
     "raise": lambda: fail(KeyError("tea")),
+    "cancelled": lambda: fail(Cancelled("stop")),
+    "orphans": lambda: (leave_subprocesses(), os._exit(1)),
     "unpicklable": lambda: fail(Unpicklable("name", threading.Lock())),
     "unprintable": lambda: fail(Unprintable()),
     "reworded": lambda: fail(Reworded("name")),
