@@ -318,8 +318,9 @@ def test_each_message_gets_its_own_outcome_on_any_host(start_script, cluster, to
     if host == "gevent":
         pytest.importorskip("gevent")
     direct(cluster).publish_many(topic, ["1", "kill", "2", "raise", "slow", "exit", "3"])
-    assert output_of(start_script(HOSTS[host], limit=7)).split() == ["kill", "raise", "exit"]
-    assert not +totals(cluster, topic)
+    dead = output_of(start_script(HOSTS[host], limit=7)).split()
+    assert sorted(dead) == ["exit", "kill", "raise"]
+    assert (+totals(cluster, topic)).keys() <= {"requeue_count"}  # A slow start causes hand-backs.
 
 
 @linux

@@ -75,6 +75,10 @@ def obeying(folder):
     return f"import functools; handler = functools.partial(handlers.obey, {str(folder)!r})"
 
 
+def is_drained(cluster, topic):
+    return (+totals(cluster, topic)).keys() <= {"requeue_count"}
+
+
 def dead_letters(cluster, topic, kind, handler, bodies):
     """Give each body one try, and return the errors of those that fail."""
     nsq, errors = direct(cluster), {}
@@ -83,7 +87,7 @@ def dead_letters(cluster, topic, kind, handler, bodies):
     options["dead_letter"] = lambda message: errors.update({message.body: message.error})
     with nsq.subscribe(topic, "c", limit=len(bodies), **options) as messages:
         messages.run(handler, **KINDS[kind])
-    assert not +totals(cluster, topic)
+    assert is_drained(cluster, topic)
     return errors
 
 
@@ -151,7 +155,7 @@ report = lambda each: os.write(1, b"%s %r\\n" % (each.body, each.error))
 options = dict(max_attempts=1, backoff=None, dead_letter=report)
 """
     program = start_program(kind, setup)
-    eventually(lambda: consumers(cluster, topic) and not +totals(cluster, topic), timeout=30)
+    eventually(lambda: consumers(cluster, topic) and is_drained(cluster, topic), timeout=30)
     assert len(consumers(cluster, topic)) == 1
     program.terminate()
     lines = output_of(program, 143).splitlines()
@@ -250,7 +254,7 @@ def test_leaving_start_waits_for_the_handler_and_closes(cluster, topic, tmp_path
     with nsq.subscribe(topic, "c").start(partial(handlers.obey, tmp_path), **KINDS[kind]) as jobs:
         eventually(lambda: any(tmp_path.iterdir()))
     assert (jobs.stats.finished, jobs.stats.state) == (1, "disconnected")
-    assert not +totals(cluster, topic)
+    assert is_drained(cluster, topic)
 
 
 def test_start_logs_a_failure_at_once_and_raises_it_at_its_exit(cluster, topic, caplog):
