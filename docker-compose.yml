@@ -13,6 +13,7 @@
 x-nsq: &nsq
   image: nsqio/nsq:v1.3.0
 
+# Each check has "-Y off", because Docker may put an http_proxy into the containers.
 x-healthcheck: &healthcheck
   interval: 1s
   timeout: 3s
@@ -39,7 +40,7 @@ services:
       - "127.0.0.1:4171:4171"
     healthcheck:
       <<: *healthcheck
-      test: wget -q -O /dev/null http://127.0.0.1:4171/ping
+      test: wget -Y off -q -O /dev/null http://127.0.0.1:4171/ping
 
   nsqlookupd:
     <<: *nsq
@@ -49,7 +50,7 @@ services:
       --broadcast-address=127.0.0.1
     healthcheck:
       <<: *healthcheck
-      test: wget -q -O /dev/null http://127.0.0.1:4161/ping
+      test: wget -Y off -q -O /dev/null http://127.0.0.1:4161/ping
 
   nsqd1:
     <<: *nsqd
@@ -58,7 +59,7 @@ services:
       --broadcast-address=127.0.0.1 --lookupd-tcp-address=127.0.0.1:4160
     healthcheck:
       <<: *healthcheck
-      test: wget -q -O /dev/null http://127.0.0.1:4151/ping
+      test: wget -Y off -q -O /dev/null http://127.0.0.1:4151/ping
 
   nsqd2:
     <<: *nsqd
@@ -67,4 +68,4 @@ services:
       --broadcast-address=127.0.0.1 --lookupd-tcp-address=127.0.0.1:4160
     healthcheck:
       <<: *healthcheck
-      test: wget -q -O /dev/null http://127.0.0.1:4251/ping
+      test: wget -Y off -q -O /dev/null http://127.0.0.1:4251/ping

@@ -1,4 +1,7 @@
-"""A synchronous NSQ client: messages in a plain ``for`` loop."""
+"""A synchronous NSQ client: messages in a plain ``for`` loop.
+
+PYTEST_DONT_REWRITE, or pytest warns if a program imports this package before ``pytest.main()``.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -18,6 +18,7 @@ import simplensq
 from simplensq._runtime import checks
 from simplensq._wire import names
 from simplensq.testing import _backends as backends
+from simplensq.testing import _leftovers as leftovers
 from simplensq.testing import _ports as ports
 from simplensq.testing import _specs as specs
 from simplensq.testing import _waiting as waiting
@@ -36,7 +37,8 @@ _Path = str | os.PathLike[str]
 class Cluster:
     """NSQ servers for tests. When the constructor returns, they are ready to be used.
 
-    They are removed by :meth:`close`, at the end of a ``with`` block, or when Python exits.
+    They are removed by :meth:`close`, at the end of a ``with`` block, or when Python ends, even
+    by a signal.
 
     :param nsqds: How many nsqd to run.
     :param lookupds: How many nsqlookupd to run; it may be 0. By default one runs, unless the
@@ -149,7 +151,7 @@ class Cluster:
         )
         return spy
 
-    def wait_drained(self, topic: str, channel: str, timeout: float = 5) -> None:
+    def wait_drained(self, topic: str, channel: str, timeout: float = waiting.PATIENCE) -> None:
         """Wait until the channel exists, and no message for it waits, is in flight or is deferred.
 
         Only the nsqds that are running are checked. After ``timeout`` seconds, it raises an
@@ -297,6 +299,8 @@ class Cluster:
         atexit.register(self.close)
         self._cleanup.callback(atexit.unregister, self.close)
         folder = Path(tempfile.mkdtemp(prefix="simplensq-"))
+        if self.backend != "embedded":  # That leaves no server, so it needs no helper process.
+            self._cleanup.callback(leftovers.if_killed(shutil.rmtree, folder))
         self._cleanup.callback(shutil.rmtree, folder)
 
         flags = []
@@ -346,14 +350,10 @@ class Cluster:
             node._wait_until_ready()
 
     def _check_advertised_addresses(self) -> None:
-        owners: dict[str, NsqdNode] = {}
-        for nsqd in self._all_nsqds:
-            for address in nsqd._address_map():
-                if (owner := owners.setdefault(address, nsqd)) is not nsqd:
-                    raise BackendUnavailable(
-                        f"{owner._name} and {nsqd._name} both advertise {address}; give the "
-                        f"second one --broadcast-address={nsqd._server.service}"
-                    )
+        """Do not wait for nsqlookupd to list an address that it cannot."""
+        advertised = {nsqd._name: nsqd._advertised[0] for nsqd in self._all_nsqds}
+        if problems := list(specs.advertising_problems(advertised)):
+            raise BackendUnavailable("\n".join(problems))
 
     def _close_spies(self) -> None:
         while self._spies:

@@ -155,7 +155,7 @@ class Node(ABC, Generic[_Admin]):
 class NsqdNode(Node[NsqdAdmin]):
     """A :class:`Node` that is an nsqd."""
 
-    _advertised: tuple[str, str]  # The TCP and HTTP addresses that nsqlookupd lists for it.
+    _advertised: tuple[Address, Address]  # The TCP and HTTP addresses that nsqlookupd lists for it.
 
     def __init__(
         self, server: Server, lookupds: list[LookupdNode], tls: ssl.SSLContext | None
@@ -184,9 +184,9 @@ class NsqdNode(Node[NsqdAdmin]):
             self.admin = NsqdAdmin(f"https://{flag_value(flags, 'https-address')}", tls=self._tls)
         info = self.admin.info()
 
-        def advertised(kind: str) -> str:
+        def advertised(kind: str) -> Address:
             port = int(flag_value(flags, f"broadcast-{kind}-port") or 0) or info[f"{kind}_port"]
-            return str(Address(info["broadcast_address"].strip("[]"), port))
+            return Address(info["broadcast_address"].strip("[]"), port)
 
         self._advertised = advertised("tcp"), advertised("http")
         return True
@@ -195,8 +195,9 @@ class NsqdNode(Node[NsqdAdmin]):
         """Map what a Compose service advertises to the ports that it publishes."""
         if not self._server.service:
             return {}
-        result = dict(zip(self._advertised, (self.tcp_address, self.http_address), strict=True))
-        for kind, address in zip(("tcp", "http"), self._advertised, strict=True):
+        tcp, http = map(str, self._advertised)
+        result = {tcp: self.tcp_address, http: self.http_address}
+        for kind, address in ("tcp", tcp), ("http", http):
             # A port of this machine that the file names in a flag may be that of a proxy.
             has_flag = flag_value(self._server.spec.flags, f"broadcast-{kind}-port")
             if has_flag and address.startswith((f"{HOST}:", "localhost:")):
@@ -205,7 +206,7 @@ class NsqdNode(Node[NsqdAdmin]):
 
     def _find_in(self, producers: list[Producer]) -> Producer | None:
         for producer in producers:
-            if (producer.tcp_address, producer.http_address) == self._advertised:
+            if (producer.tcp_address, producer.http_address) == tuple(map(str, self._advertised)):
                 return producer
         return None
 

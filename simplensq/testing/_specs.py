@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from simplensq._net import addresses
 from simplensq.testing import _ports as ports
 from simplensq.testing._ports import HOST
 
@@ -77,11 +78,30 @@ def flag_value(flags: Sequence[str], name: str) -> str | None:
     return values[-1] if values else None
 
 
+def advertising_problems(nsqds: Mapping[str, tuple[str, int]]) -> Iterator[str]:
+    """Take the host and TCP port that each nsqd advertises, and yield why any is of no use."""
+    owners: dict[tuple[str, int], str] = {}
+    for name, (host, port) in nsqds.items():
+        try:
+            address = addresses.make(host.strip("[]"), port or addresses.NSQD_TCP_PORT)
+        except ValueError:
+            yield (
+                f"{name} has --broadcast-address={host}, which no client can use; "
+                "give a host name or an IP address, with no port"
+            )
+            continue
+        if (owner := owners.setdefault(address, name)) != name:
+            yield (
+                f"{owner} and {name} both advertise {address}; "
+                "give each a --broadcast-address of its own"
+            )
+
+
 def _server_spec(program: str, folder: Path, tcp: int, http: int, flags: list[str]) -> ServerSpec:
     folder.mkdir()
-    addresses = [
+    own_flags = [
         f"--tcp-address={HOST}:{tcp}",
         f"--http-address={HOST}:{http}",
         f"--broadcast-address={HOST}",
     ]
-    return ServerSpec(program, folder, tcp, http, addresses + flags)
+    return ServerSpec(program, folder, tcp, http, own_flags + flags)

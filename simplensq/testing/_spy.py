@@ -69,7 +69,7 @@ class Spy:
                 self._read(running(self._nsqds))
             return list(self._bodies)
 
-    def wait_for(self, n: int, timeout: float = 5) -> list[bytes]:
+    def wait_for(self, n: int, timeout: float = waiting.PATIENCE) -> list[bytes]:
         """Wait until there are at least ``n`` messages, and return all the bodies.
 
         After ``timeout`` seconds, raise an ``AssertionError`` that shows the bodies so far and

@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping
 from simplensq._runtime.clock import monotonic
 from simplensq.admin import TopicStats
 
+PATIENCE = 15
+"""Seconds. nsqd may notice a new channel's first retry 5 s late, and three retries take 5 s."""
+
 
 def attempts(timeout: float) -> Iterator[None]:
     """Yield at once, and then after short sleeps. The last time is after ``timeout``."""

@@ -1,5 +1,6 @@
 """The choice of a backend on a machine that lacks some."""
 
+import socket
 import sys
 from unittest import mock
 
@@ -19,7 +20,8 @@ def bare_machine(monkeypatch, tmp_path):
 def engine(monkeypatch):
     """A Docker engine with no image and no registry."""
     engine = mock.Mock()
-    engine.info.return_value = {"OperatingSystem": "Debian"}
+    engine.info.return_value = {"OperatingSystem": "Debian", "Name": socket.gethostname()}
+    engine.api.base_url = "http+docker://localhost"
     engine.images.list.return_value = []
     engine.images.pull.side_effect = docker.errors.APIError("no registry")
     monkeypatch.setattr(docker, "from_env", lambda **options: engine)
@@ -54,6 +56,23 @@ def test_only_the_docker_backend_by_name_pulls_the_image(engine):
     engine.images.pull.assert_not_called()
     with pytest.raises(BackendUnavailable, match="cannot pull"):
         Cluster(backend="docker")
+
+
+@pytest.mark.parametrize("url", ["http://builder.invalid:2375", "http+docker://ssh"])
+def test_an_engine_on_another_host_is_refused(engine, url):
+    engine.images.list.return_value, engine.api.base_url = ["nsq"], url
+    assert available_backends() == ["embedded"]
+    for name in "docker", "compose":
+        with pytest.raises(BackendUnavailable, match="on another host"):
+            Cluster(backend=name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, auto never chooses docker")
+def test_auto_leaves_an_engine_whose_socket_was_brought_here(engine):
+    engine.images.list.return_value = ["nsq"]
+    assert "docker" in available_backends()
+    engine.info.return_value["Name"] = "another-machine"
+    assert "docker" not in available_backends()
 
 
 @pytest.mark.parametrize("options", [{"tls": True}, {"auth": "s"}, {"lookupd_flags": ["--a=b"]}])

@@ -76,6 +76,12 @@ def test_a_frozen_node_accepts_connections_and_answers_nothing(make_cluster):
     node.admin.ping()
 
 
+@pytest.mark.parametrize("address", ["", "127.0.0.1:4150"])
+def test_an_address_that_lookupd_cannot_list_is_blamed(make_cluster, address):
+    with pytest.raises(ClusterError, match=f"--broadcast-address={address}, which no client"):
+        make_cluster(nsqd_flags=[f"--broadcast-address={address}"])
+
+
 def test_flags_override_those_of_the_cluster(make_cluster):
     cluster = make_cluster(nsqd_flags=["--broadcast-address=nsqd.example"])
     assert cluster.lookupds[0].admin.nodes()[0].broadcast_address == "nsqd.example"

@@ -238,7 +238,7 @@ WORKER = "  worker: {image: 'nsqio/nsq:v1.3.0', command: echo queue2}"
         (
             (PLAIN + SECOND_NSQD).replace("/nsqd", "/nsqd --broadcast-address=127.0.0.1"),
             2,
-            "both advertise 127.0.0.1:4150; give the second one --broadcast-address=queue2",
+            "both advertise 127.0.0.1:4150; give each a --broadcast-address",
         ),
         (
             PLAIN + SECOND_NSQD.partition("    ports")[0] + WORKER,
@@ -253,6 +253,49 @@ def test_a_file_that_cannot_work_is_explained(project, text, nsqds, complaint):
     project.write(text)
     with pytest.raises(ClusterError, match=complaint):
         compose_cluster(nsqds=nsqds)
+
+
+@with_both_tools
+def test_every_problem_is_reported_at_once_and_nothing_is_started(project):
+    project.write("""
+        x-nsq: &nsq {image: "nsqio/nsq:v1.3.0"}
+        services:
+          lookup: {<<: *nsq, command: /nsqlookupd}
+          queue: {<<: *nsq, command: "/nsqd --broadcast-address=queue:4150 --tls-required=true"}
+          app: {<<: *nsq, command: touch /mounted/started, volumes: [".:/mounted"]}
+    """)
+    with pytest.raises(BackendUnavailable) as refusal:
+        compose_cluster(nsqds=2)
+    for problem in (
+        "lookup cannot be reached",
+        "runs 1 nsqd, not 2",
+        "queue does not register",
+        "queue refuses plain HTTP",
+        "queue cannot be reached",
+        "queue has --broadcast-address=queue:4150",
+    ):
+        assert problem in str(refusal.value)
+    assert not Path("started").exists()
+
+
+@with_both_tools
+def test_a_stopped_container_follows_its_file(project):
+    project.write(PLAIN)
+    project.run("up", "--no-start")
+    try:
+        project.write(PLAIN.replace("/nsqd", "/nsqd --max-msg-size=777"))
+        with compose_cluster() as cluster:
+            assert cluster.nsqds[0].admin.config("max_msg_size") == 777
+        assert project.states() == {"lookup": "exited", "queue": "exited"}
+    finally:
+        project.run("down")
+
+
+def test_a_program_that_is_killed_leaves_no_project(project):
+    project.write(PLAIN)
+    program = "import os, simplensq.testing as t; t.Cluster(backend='compose'); os._exit(3)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 3
+    eventually(lambda: not project.engine.networks.list(filters=project.filters), timeout=60)
 
 
 def test_pytest_takes_a_file_and_the_command_reaches_its_nodes(project):

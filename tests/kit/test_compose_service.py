@@ -1,11 +1,11 @@
 """How the compose backend reads a container. These tests need no Docker."""
 
+import re
 import shlex
 from types import SimpleNamespace
 
 import pytest
 
-from simplensq.testing import BackendUnavailable
 from simplensq.testing._backends import compose_service
 
 
@@ -65,7 +65,7 @@ def test_a_service_that_only_mentions_nsqd_is_not_one(command):
 
 def test_ports_that_docker_chose_on_every_interface_are_reached_on_loopback():
     nsqd = service("/nsqd")
-    nsqd.check(needs_lookupd=False)
+    assert not list(nsqd.problems(needs_lookupd=False))
     assert nsqd.addresses() == ("127.0.0.1:34150", "127.0.0.1:34151")
 
 
@@ -80,8 +80,22 @@ def test_ports_that_docker_chose_on_every_interface_are_reached_on_loopback():
     ],
 )
 def test_what_cannot_work_names_the_service_and_the_line(command, advice):
-    with pytest.raises(BackendUnavailable, match=f"(?s)the service queue .*{advice}"):
-        service(command).check(needs_lookupd=True)
+    (problem,) = service(command).problems(needs_lookupd=True)
+    assert re.match(f"(?s)the service queue .*{advice}", problem)
+
+
+@pytest.mark.parametrize(
+    ("flags", "advertised"),
+    [
+        ("", None),
+        ("--broadcast-address=", ("", 4150)),
+        ("--broadcast-address=$(hostname)", None),
+        ("--broadcast-address=$HOSTNAME", None),
+        ("--broadcast-address=a --broadcast-tcp-port=$P", ("a", 5000)),
+    ],
+)
+def test_what_it_will_advertise_is_known_only_from_plain_flags(flags, advertised):
+    assert service(f"sh -c '/nsqd {flags}'").advertised == advertised
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
+
+from tests.support import eventually
 
 PRELUDE = """
 import os, signal, sys
@@ -76,3 +79,21 @@ def test_nothing_is_left_after(program, backend, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert not list(tmp_path.iterdir())
     assert f"--data-path={tmp_path}" not in commands(backend)
+
+
+def test_nothing_is_left_after_sigterm_even_if_a_forked_child_lives_on(backend, tmp_path):
+    if backend in ("compose", "embedded") or not hasattr(os, "fork"):
+        pytest.skip("it needs fork, and servers that could outlive the program")
+    program = """
+cluster = Cluster(backend=backend, nsqds=2)
+cluster.nsqds[0].freeze()
+if os.fork() == 0:
+    os._exit(len(sys.stdin.read()))
+signal.raise_signal(signal.SIGTERM)
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + program, backend]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE) as process:
+        assert process.wait(60) == -signal.SIGTERM
+        eventually(lambda: not list(tmp_path.iterdir()), timeout=30)
+        eventually(lambda: f"--data-path={tmp_path}" not in commands(backend))

@@ -46,6 +46,14 @@ def test_a_missing_backend_fails_only_the_tests_that_need_it(pytester, monkeypat
     result.stdout.fnmatch_lines(["*BackendUnavailable*nsqd on PATH*"])
 
 
+def test_pytest_may_be_started_by_a_program_that_has_imported_the_package(pytester):
+    # pytest finds the package in the list of installed files, which an editable install lacks.
+    pytester.makeconftest("import pytest; pytest.register_assert_rewrite('simplensq')")
+    pytester.makepyfile("def test_it(): pass")
+    result = pytester.runpython_c("import simplensq, pytest; exit(pytest.main(['-W', 'error']))")
+    assert result.ret == 0
+
+
 def test_loading_it_and_printing_the_header_import_nothing_heavy():
     program = """
 import sys, types, pytest

@@ -6,9 +6,11 @@ import os
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from simplensq.testing import _leftovers as leftovers
 from simplensq.testing import _specs as specs
 from simplensq.testing._backends import PROGRAMS
 from simplensq.testing._backends.server import TIMEOUT, Server
@@ -35,6 +37,8 @@ def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> lis
 
 class Process(Server):
     _child: subprocess.Popen[bytes]
+    _forget_child: Callable[[], None]
+    """Call this once the child has ended, because another process may then get its id."""
 
     def start(self) -> None:
         # It stays in our process group, so that a signal to the group also ends it.
@@ -45,6 +49,7 @@ class Process(Server):
                 stdout=log,
                 stderr=log,
             )
+        self._forget_child = leftovers.if_killed(os.kill, self._child.pid, signal.SIGKILL)
 
     def stop(self) -> None:
         self._child.terminate()
@@ -53,6 +58,7 @@ class Process(Server):
             self._child.wait(TIMEOUT)
         except subprocess.TimeoutExpired as error:
             raise ClusterError(f"{self.spec.program} ignored SIGTERM for {TIMEOUT} s") from error
+        self._forget_child()
 
     def kill(self) -> None:
         self.discard()
@@ -69,9 +75,13 @@ class Process(Server):
         if hasattr(self, "_child"):
             self._child.kill()
             self._child.wait()
+        if hasattr(self, "_forget_child"):
+            self._forget_child()
 
     def has_exited(self) -> bool:
-        return self._child.poll() is not None
+        if has_exited := self._child.poll() is not None:
+            self._forget_child()
+        return has_exited
 
     def log(self) -> str:
         return (self.spec.folder / "log").read_text(errors="replace")

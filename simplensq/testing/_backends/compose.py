@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -17,11 +18,12 @@ from pathlib import Path
 import docker
 from docker.models.containers import Container
 
+from simplensq.testing import _leftovers as leftovers
 from simplensq.testing._backends import compose_service as service
 from simplensq.testing._backends.docker import IMAGE, docker_errors, engine
 from simplensq.testing._backends.server import Server
 from simplensq.testing._errors import BackendUnavailable, ClusterError
-from simplensq.testing._specs import ClusterSpec, packaged_compose_file
+from simplensq.testing._specs import ClusterSpec, advertising_problems, packaged_compose_file
 
 _STANDARD_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 
@@ -42,67 +44,76 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
             "TLS, AUTH or flags; edit the file or use another backend"
         )
     client = cleanup.enter_context(engine())
-    project = _Project(cluster.compose_files, client)
+    project = _Project(cluster.compose_files)
     names = project.run("config", "--services").split()
-    before = project.containers()
-    containers = _of_services(before, names)
-    borrowed = set(filter(_is_up, containers))
-    # `up` is slow. If only NSQ servers are stopped, the nodes start those that are needed.
-    present = {service.name(each) for each in containers if _is_up(each) or _is_server(each)}
-    if set(names) - present:
-        cleanup.callback(project.take_down, before)
-        project.run("up", "--detach", "--no-recreate")
-        containers = _of_services(project.containers(), names)
-    else:
-        cleanup.callback(_stop_again, containers)
+    before = project.containers(client)
+    borrowed = [each for each in _of_services(before, names) if _is_up(each)]
+    were_up = {str(each.name): _is_up(each) for each in before}
+    cleanup.callback(leftovers.if_killed(project.restore, were_up))
+    containers = borrowed
+    if down := set(names) - set(map(service.name, borrowed)):
+        cleanup.callback(project.restore, were_up)
+        project.create(down, stopped=down.intersection(map(service.name, before)))
+        containers = _of_services(project.containers(client), names)
 
-    # A container on the host's network has the same host name as the tests.
-    hosts = {each.attrs["Config"]["Hostname"] for each in containers} - {socket.gethostname()}
-
-    def make_server(container: Container, needs_lookupd: bool = False) -> Server:
+    def make_server(container: Container) -> service.Service:
         server = service.Service(container, client, folder)
-        server.check(needs_lookupd)
         server.borrowed = container in borrowed
         server.is_new = container not in before and not container.attrs["Mounts"]
-        server.project_hosts = frozenset(hosts)
+        # A container on the host's network has the same host name as the tests.
+        hosts = {each.attrs["Config"]["Hostname"] for each in containers}
+        server.project_hosts = frozenset(hosts - {socket.gethostname()})
         return server
 
-    result: list[Server] = []
+    chosen: list[service.Service] = []
+    unwanted, problems = [], []
     for program, count in (("nsqlookupd", cluster.lookupds), ("nsqd", cluster.nsqds)):
         offered = [each for each in containers if service.program(each) == program]
         if len(offered) < count and not (program == "nsqlookupd" and cluster.lookupd_is_optional):
-            raise BackendUnavailable(
+            problems.append(
                 f"{project} runs {len(offered)} {program}, not {count} (its services are: "
                 f"{', '.join(sorted(names))}); add one with 'image: {IMAGE}' and "
                 f"'command: /{program}', or set COMPOSE_PROFILES if it is in a profile"
             )
-        needs_lookupd = bool(result)  # The lookupds come first.
-        result += (make_server(container, needs_lookupd) for container in offered[:count])
+        needs_lookupd = bool(chosen)  # The lookupds come first.
+        for server in map(make_server, offered[:count]):
+            chosen.append(server)
+            problems += server.problems(needs_lookupd)
         for container in offered[count:]:
             if container not in borrowed and not service.is_named_by(container, containers):
-                # Otherwise nsqlookupd would send messages to a node that the test does not know.
-                _stop(container)
-            elif container.status == "running":
-                try:
-                    result.append(make_server(container))
-                except BackendUnavailable:
-                    # A server that the tests cannot reach matters only if lookups lead to it.
-                    if needs_lookupd and service.may_register(container):
-                        raise
-    return result
+                unwanted.append(container)
+            elif container.status not in ("paused", "restarting"):
+                if not (found := list((server := make_server(container)).problems(False))):
+                    chosen.append(server)
+                elif needs_lookupd and service.may_register(container):
+                    problems += found  # A server that is out of reach matters only to lookups.
+    if any(server.spec.program == "nsqlookupd" for server in chosen):
+        problems += advertising_problems(
+            {f"the service {each.service}": each.advertised for each in chosen if each.advertised}
+        )
+    if problems:
+        raise BackendUnavailable("\n".join(problems))
+
+    # `up` is slow. If only NSQ servers that ran before are stopped, the nodes start them.
+    if any(not (_is_up(each) or (_is_server(each) and each in before)) for each in containers):
+        project.run("up", "--detach", "--no-recreate")
+    for container in unwanted:
+        # Otherwise nsqlookupd would send messages to a node that the test does not know.
+        _stop(container)
+    return [*chosen]
 
 
 class _Project:
     """The Compose tool, with the options that select one project."""
 
-    def __init__(self, files: list[Path], client: docker.DockerClient) -> None:
+    def __init__(self, files: list[Path]) -> None:
         for file in files:
             if not file.is_file():
                 raise BackendUnavailable(f"there is no Compose file {file}")
-        self._client = client
         self._folder = Path.cwd()  # A test may change it before the project is taken down.
         self._environment = dict(os.environ)
-        self._command = [*_find_tool(os.environ.get("PATH"))]
+        self._tool = _find_tool(os.environ.get("PATH"))
+        self._command = [*self._tool]
         if not files and not _compose_finds_a_file(self._folder):
             # By default it would be named "testing", like its folder, and so might the user's.
             self._command.append("--project-name=simplensq")
@@ -128,23 +139,40 @@ class _Project:
             raise ClusterError(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result.stdout
 
-    def containers(self) -> list[Container]:
+    def create(self, down: set[str], stopped: set[str]) -> None:
+        """Give the services that are down containers that match the file, if possible unstarted."""
+        mode = "--no-start"
+        if _is_version_1(self._tool):  # It cannot join the network of a service that is stopped.
+            owners = re.findall(r"network_mode: service:(\S+)", self.run("config"))
+            mode = mode if down.isdisjoint(owners) else "--detach"
+        if stopped:
+            self.run("up", mode, "--no-deps", *sorted(stopped))
+        if down - stopped:  # Naming a service would turn its profile on.
+            self.run("up", mode, "--no-recreate")
+
+    def containers(self, client: docker.DockerClient) -> list[Container]:
         """Return all the containers of the project, sorted by service name."""
         ids = self.run("ps", "--all", "--quiet").split()
         with docker_errors("inspect the services"):
-            found = [self._client.containers.get(each) for each in ids]
+            found = [client.containers.get(each) for each in ids]
         return sorted(found, key=lambda each: (service.name(each), each.name))
 
-    def take_down(self, before: list[Container]) -> None:
-        """Remove the containers that were not there ``before``, and stop those that were not up."""
-        if not before:
+    def restore(self, were_up: dict[str, bool]) -> None:
+        """Remove the containers that were not there, and leave running only those that were up."""
+        if not were_up:
             self.run("down")
             return
-        for container in set(self.containers()) - set(before):
-            _stop(container)
-            with docker_errors(f"remove {container.name}"):
-                container.remove(force=True)
-        _stop_again(before)
+        with engine() as client:
+            for container in self.containers(client):
+                with docker_errors(f"restore {container.name}"):
+                    if container.status == "paused":
+                        container.unpause()
+                    if not were_up.get(str(container.name)):
+                        container.stop()
+                    elif not _is_up(container):
+                        container.start()
+                    if container.name not in were_up:
+                        container.remove(force=True)
 
 
 def _compose_finds_a_file(folder: Path) -> bool:
@@ -163,9 +191,15 @@ def _find_tool(path: str | None) -> tuple[str, ...]:
         with suppress(OSError, subprocess.CalledProcessError):
             subprocess.run([program, "compose", "version"], capture_output=True, check=True)
             return "docker", "compose"
-    if shutil.which("docker-compose", path=path):
-        return ("docker-compose",)
+    if program := shutil.which("docker-compose", path=path):
+        return (program,)
     raise BackendUnavailable("the compose backend needs 'docker compose' or 'docker-compose'")
+
+
+@functools.cache
+def _is_version_1(tool: tuple[str, ...]) -> bool:
+    version = subprocess.run([*tool, "version", "--short"], capture_output=True).stdout
+    return version.startswith(b"1.")
 
 
 def _of_services(containers: list[Container], names: list[str]) -> list[Container]:
@@ -175,13 +209,6 @@ def _of_services(containers: list[Container], names: list[str]) -> list[Containe
         for each in containers
         if service.name(each) in names and each.labels.get("com.docker.compose.oneoff") != "True"
     ]
-
-
-def _stop_again(before: list[Container]) -> None:
-    """Stop the containers that were not up when they were inspected."""
-    for container in before:
-        if not _is_up(container):
-            _stop(container)
 
 
 def _stop(container: Container) -> None:

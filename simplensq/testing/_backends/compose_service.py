@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from string import Template
@@ -13,7 +14,7 @@ from docker.models.containers import Container
 
 from simplensq._net.addresses import Address
 from simplensq.testing._backends.docker import ContainerServer, docker_errors
-from simplensq.testing._errors import BackendUnavailable, ClusterError
+from simplensq.testing._errors import ClusterError
 from simplensq.testing._ports import HOST
 from simplensq.testing._specs import ServerSpec, flag_value
 
@@ -21,6 +22,7 @@ _DEFAULT_PORTS = {"nsqd": (4150, 4151), "nsqlookupd": (4160, 4161)}
 _PROGRAMS = (*_DEFAULT_PORTS, "nsqadmin")
 _SHELLS = ("sh", "ash", "bash", "dash")
 _ADDRESS_FLAGS = ("tcp-address", "http-address")
+_UNKNOWN = "__unknown__"  # It stands for the output of a command in a shell script.
 
 
 class Service(ContainerServer):
@@ -35,9 +37,7 @@ class Service(ContainerServer):
         ports = []
         for flag, default in zip(_ADDRESS_FLAGS, _DEFAULT_PORTS[kind], strict=True):
             port = (flag_value(flags, flag) or str(default)).rpartition(":")[2]
-            if not port.isdigit() or not int(port):
-                raise self._cannot(f"has no fixed port; give it --{flag}=0.0.0.0:{default}")
-            ports.append(int(port))
+            ports.append(int(port) if port.isdigit() else 0)
         spec = ServerSpec(kind, folder, ports[0], ports[1], flags)
         super().__init__(spec, client, str(container.name))
 
@@ -47,32 +47,45 @@ class Service(ContainerServer):
             self._publisher = client.containers.get(other) if mode == "container" else container
         self._is_on_host_network = self._publisher.attrs["HostConfig"]["NetworkMode"] == "host"
 
-    def check(self, needs_lookupd: bool) -> None:
-        """Raise ``BackendUnavailable``, with the line to change, if tests cannot use the server."""
-        flags = self.spec.flags
+    @property
+    def advertised(self) -> tuple[str, int] | None:
+        """The host and TCP port that an nsqd will advertise, if its command shows them."""
+        host = flag_value(self.spec.flags, "broadcast-address")
+        if self.spec.program != "nsqd" or host is None or re.search(rf"\$|{_UNKNOWN}", host):
+            return None
+        port = flag_value(self.spec.flags, "broadcast-tcp-port") or ""
+        return host, int(port) if port.isdigit() and int(port) else self.spec.tcp_port
+
+    def problems(self, needs_lookupd: bool) -> Iterator[str]:
+        """Yield each reason why tests cannot use the server, with the line to change."""
+        flags, subject = self.spec.flags, f"the service {self.service}"
         if needs_lookupd and not self._may_register:
-            raise self._cannot(
-                "does not register with nsqlookupd; add --lookupd-tcp-address=NAME:4160 to its "
-                "command, where NAME is the service that runs nsqlookupd"
+            yield (
+                f"{subject} does not register with nsqlookupd; add --lookupd-tcp-address=NAME:4160 "
+                "to its command, where NAME is the service that runs nsqlookupd"
             )
         if flag_value(flags, "tls-required") in ("true", "1"):
-            raise self._cannot("refuses plain HTTP; give it --tls-required=tcp-https")
-        if self._is_on_host_network:
-            return
-        needed = dict(zip(_ADDRESS_FLAGS, (self.spec.tcp_port, self.spec.http_port), strict=True))
-        if self.spec.program == "nsqlookupd":
-            del needed["tcp-address"]  # Only nsqd uses that port.
-        for flag, port in needed.items():
+            yield f"{subject} refuses plain HTTP; give it --tls-required=tcp-https"
+        published, missing = self._publisher.attrs["HostConfig"]["PortBindings"] or {}, ""
+        ports, defaults = (
+            (self.spec.tcp_port, self.spec.http_port),
+            _DEFAULT_PORTS[self.spec.program],
+        )
+        for flag, port, default in zip(_ADDRESS_FLAGS, ports, defaults, strict=True):
+            advice = f"give it --{flag}=0.0.0.0:{port or default}"
+            if not port:
+                yield f"{subject} has no fixed port; {advice}"
+            is_only_for_nsqd = (self.spec.program, flag) == ("nsqlookupd", "tcp-address")
+            if self._is_on_host_network or is_only_for_nsqd:
+                continue
             if (flag_value(flags, flag) or "").startswith(("127.", "localhost:", "[::1]")):
-                raise self._cannot(
-                    f"listens only inside its container; give it --{flag}=0.0.0.0:{port}"
-                )
-        published = self._publisher.attrs["HostConfig"]["PortBindings"] or {}
-        if missing := [port for port in needed.values() if f"{port}/tcp" not in published]:
-            lines = "".join(f'\n      - "{HOST}::{port}"' for port in missing)
-            raise self._cannot(
-                f"cannot be reached from this machine; add to the service {name(self._publisher)}:"
-                f"\n    ports:{lines}"
+                yield f"{subject} listens only inside its container; {advice}"
+            if f"{port or default}/tcp" not in published:
+                missing += f'\n      - "{HOST}::{port or default}"'
+        if missing:
+            yield (
+                f"{subject} cannot be reached from this machine; add to the service "
+                f"{name(self._publisher)}:\n    ports:{missing}"
             )
 
     def addresses(self) -> tuple[str, str]:
@@ -96,9 +109,6 @@ class Service(ContainerServer):
         binding = min(bindings, key=lambda each: ":" in each["HostIp"])  # Prefer IPv4.
         host = {"": HOST, "0.0.0.0": HOST, "::": "::1"}.get(binding["HostIp"], binding["HostIp"])
         return str(Address(host, int(binding["HostPort"])))
-
-    def _cannot(self, problem: str) -> BackendUnavailable:
-        return BackendUnavailable(f"the service {self.service} {problem}")
 
 
 def name(container: Container) -> str:
@@ -157,7 +167,7 @@ def _find_nsq(words: list[str], variables: dict[str, str]) -> list[str]:
 
 def _split_script(script: str, variables: dict[str, str]) -> list[list[str]]:
     """Split a simple shell script into commands, and each command into words."""
-    script = re.sub(r"\$\([^)]*\)|`[^`]*`", "_", script.replace("\\\n", ""))
+    script = re.sub(r"\$\([^)]*\)|`[^`]*`", _UNKNOWN, script.replace("\\\n", ""))
     script = re.sub(r"\$\{(\w+):?-([^}]*)\}", lambda m: variables.get(m[1]) or m[2], script)
     commands = []
     for text in re.split(r"[;&|\n]", Template(script).safe_substitute(variables)):

@@ -8,23 +8,29 @@ from __future__ import annotations
 
 import gc
 import os
+import socket
 import sys
 import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import docker
 from docker.errors import DockerException, NotFound
 from docker.models.containers import Container
 from docker.types import Mount
 
+from simplensq.testing import _leftovers as leftovers
 from simplensq.testing import _specs as specs
 from simplensq.testing._backends.server import TIMEOUT, Server
 from simplensq.testing._errors import BackendUnavailable, ClusterError
 
 IMAGE = "nsqio/nsq:v1.3.0"
+
+# The docker package also calls a Unix socket "localhost", and a named pipe "localnpipe".
+_LOCAL_HOSTS = ("localhost", "localnpipe", "::1")
 
 
 def check() -> None:
@@ -32,8 +38,10 @@ def check() -> None:
         info = client.info()
         has_image = bool(client.images.list(IMAGE))
     is_in_a_vm = sys.platform != "linux" or info.get("OperatingSystem") == "Docker Desktop"
-    if is_in_a_vm or "name=rootless" in (info.get("SecurityOptions") or ()):
-        raise BackendUnavailable("this Docker engine may not share the host's network")
+    # The engine's socket may have been forwarded, or mounted into a container.
+    is_elsewhere = is_in_a_vm or info.get("Name") != socket.gethostname()
+    if is_elsewhere or "name=rootless" in (info.get("SecurityOptions") or ()):
+        raise BackendUnavailable("this Docker engine may not share this machine's network")
     if not has_image:
         raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
 
@@ -45,12 +53,21 @@ def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> lis
             client.images.pull(IMAGE)
     except (DockerException, OSError) as error:
         raise BackendUnavailable(f"Docker lacks {IMAGE} and cannot pull it: {error}") from error
-    return [_OwnContainer(spec, client) for spec in specs.server_specs(cluster, folder, cleanup)]
+    return [
+        _OwnContainer(spec, client, cleanup)
+        for spec in specs.server_specs(cluster, folder, cleanup)
+    ]
 
 
 @contextmanager
 def engine() -> Iterator[docker.DockerClient]:
     with closing(_connect()) as client:
+        host = urlsplit(client.api.base_url).hostname or ""
+        if host not in _LOCAL_HOSTS and not host.startswith("127."):
+            raise BackendUnavailable(
+                "the Docker engine is on another host, whose loopback ports cannot be reached; "
+                "unset DOCKER_HOST, choose another Docker context, or use another backend"
+            )
         yield client
 
 
@@ -126,10 +143,13 @@ class ContainerServer(Server):
 
 
 class _OwnContainer(ContainerServer):
-    def __init__(self, spec: specs.ServerSpec, client: docker.DockerClient) -> None:
+    def __init__(
+        self, spec: specs.ServerSpec, client: docker.DockerClient, cleanup: ExitStack
+    ) -> None:
         # The name is chosen first, so that the container can be removed even if create() fails.
         super().__init__(spec, client, f"simplensq-{spec.program}-{uuid.uuid4().hex[:12]}")
         self._created = False
+        cleanup.callback(leftovers.if_killed(_remove, self._name))
 
     def start(self) -> None:
         if not self._created:
@@ -148,8 +168,7 @@ class _OwnContainer(ContainerServer):
         super().start()
 
     def discard(self) -> None:
-        with docker_errors(f"remove {self._name}"), suppress(NotFound):
-            self._client.api.remove_container(self._name, force=True, v=True)
+        _remove(self._name, self._client)
 
     def _mounts(self) -> list[Mount]:
         """Mount each absolute path in the flags at the same path inside the container."""
@@ -159,3 +178,8 @@ class _OwnContainer(ContainerServer):
             for path in paths
             if os.path.isabs(path) and os.path.exists(path)
         ]
+
+
+def _remove(name: str, client: docker.DockerClient | None = None) -> None:
+    with docker_errors(f"remove {name}"), suppress(NotFound):
+        (client or _connect()).api.remove_container(name, force=True, v=True)
