@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from types import SimpleNamespace
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from simplensq._hints import Hint
@@ -23,82 +23,112 @@ Strategy = Literal["round_robin", "random", "failover"]
 SPOOL_LIMIT = 1 << 30
 
 
-def add_environment(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options, with those that are missing or None taken from the environment."""
+def from_environment(given: Mapping[str, object], has_nsqd: bool = False) -> dict[str, str | None]:
+    """Return what the environment says about the options that are missing or None."""
     variables = {"auth_secret": "NSQ_AUTH_SECRET", "lookupd_token": "NSQ_LOOKUPD_TOKEN"}
-    if options.get("nsqd") is None and options.get("lookupd") is None:
+    if not has_nsqd and given.get("nsqd") is None and given.get("lookupd") is None:
         variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
-    return options | {
+    return {
         option: os.environ.get(variable, "").strip() or None
         for option, variable in variables.items()
-        if options.get(option) is None
+        if given.get(option) is None
     }
 
 
-class Settings:
-    """The arguments of :class:`simplensq.Client`, which lists and documents them."""
+def add_environment(options: dict[str, Any]) -> dict[str, Any]:
+    """For the command line, whose arguments have no types."""
+    return options | from_environment(options)
 
-    def __init__(self, given: SimpleNamespace) -> None:
-        nsqd = "127.0.0.1" if given.nsqd is None and given.lookupd is None else given.nsqd
+
+class Servers:
+    """Where a cluster is, and how its nsqlookupd are asked. ``ClusterAdmin`` has this too."""
+
+    def __init__(
+        self,
+        nsqd: str | Iterable[str] | None,
+        lookupd: str | Iterable[str] | None = None,
+        nsqd_http: str | Iterable[str] | None = None,
+        address_map: Mapping[str, str] | None = None,
+        lookupd_tls: ssl.SSLContext | None = None,
+        lookupd_token: str | None = None,
+    ) -> None:
         self.nsqds = () if nsqd is None else addresses.several("nsqd", nsqd, addresses.nsqd)
-        self.lookupds = addresses.lookupd_urls(given.lookupd)
-        self.nsqd_urls = addresses.nsqd_urls(given.nsqd_http, self.nsqds)
-        self.address_map = addresses.mapping(given.address_map)
+        self.lookupds = addresses.lookupd_urls(lookupd)
+        self.nsqd_urls = addresses.nsqd_urls(nsqd_http, self.nsqds)
+        self.address_map = addresses.mapping(address_map)
+        checks.instance("lookupd_tls", lookupd_tls, _context_types(), "an ssl.SSLContext")
+        self.lookupd_tls = lookupd_tls
+        self.lookupd_token = addresses.check_token(Hint.LOOKUPD_TOKEN, lookupd_token, self.lookupds)
 
-        checks.instance("tls", given.tls, (bool, *_context_types()), "a bool or an ssl.SSLContext")
-        checks.instance("lookupd_tls", given.lookupd_tls, _context_types(), "an ssl.SSLContext")
-        if given.lookupd_tls and not any(url.startswith("https") for url in self.lookupds):
-            raise ValueError("lookupd_tls needs an https:// URL in lookupd")
-        self.tls: bool | ssl.SSLContext | None = given.tls
-        self.lookupd_tls: ssl.SSLContext | None = given.lookupd_tls
-        self.lookupd_token = addresses.check_token(
-            Hint.LOOKUPD_TOKEN, given.lookupd_token, self.lookupds
-        )
-        self.spool = None if given.spool is None else check_spool(given.spool)
-        self.spool_limit = checks.integer("spool_limit", given.spool_limit, most=2**62)
-        self.telemetry = checks.flag("telemetry", given.telemetry)
-        self.secret = _check_secret(given.auth_secret)
-        self.timeout = checks.timeout("timeout", given.timeout)
-        self.heartbeat_interval = checks.seconds(
-            "heartbeat_interval", given.heartbeat_interval, least=1
-        )
-        self.poll_interval = checks.timeout("lookupd_poll_interval", given.lookupd_poll_interval)
-        checks.instance("reconnect", given.reconnect, Backoff, "a Backoff")
-        self.reconnect: Backoff = given.reconnect
-        self.strategy: Strategy = checks.choice("strategy", given.strategy, get_args(Strategy))
-        self.max_message_size = checks.integer("max_message_size", given.max_message_size)
-
-        checks.choice("compression", given.compression, (None, *get_args(Compression)))
-        checks.instance("hostname", given.hostname, (str, type(None)), "a str")
-        checks.instance("client_id", given.client_id, (str, type(None)), "a str")
-        hostname = given.hostname or socket.gethostname()
-        self.identity: dict[str, object] = {
-            "client_id": given.client_id or hostname.partition(".")[0],
-            "hostname": hostname,
-            "user_agent": f"simplensq/{__version__}",
-            "snappy": given.compression == "snappy",
-            "deflate": given.compression == "deflate",
-            "deflate_level": checks.integer("deflate_level", given.deflate_level, most=9),
-        }
-        for name in "topology_region", "topology_zone":
-            if (place := getattr(given, name)) is not None:
-                checks.instance(name, place, str, "a str")
-                self.identity[name] = place
-        if given.msg_timeout is not None:
-            checks.seconds("msg_timeout", given.msg_timeout, least=1)
-            self.identity["msg_timeout"] = round(given.msg_timeout * 1000)
-
-    def for_node(self, nsqd: str) -> Settings:
-        settings, address = object.__new__(Settings), addresses.nsqd(nsqd)
+    def only(self, nsqd: str) -> Servers:
+        servers, address = Servers(None), addresses.nsqd(nsqd)
         pairs = zip(self.nsqds, self.nsqd_urls, strict=False)
-        urls = tuple(url for each, url in pairs if each == address)
-        vars(settings).update(vars(self), nsqds=(address,), nsqd_urls=urls, lookupds=())
-        settings.lookupd_tls = None
-        settings.spool = None  # Another client would send this one's messages to any node.
-        return settings
+        servers.nsqds = (address,)
+        servers.nsqd_urls = tuple(url for each, url in pairs if each == address)
+        return servers
+
+
+class Settings:
+    """What :class:`simplensq.Client` makes of its arguments. It fills this in, once.
+
+    It is no tuple, because tools that report errors print those, and it holds the secret.
+    """
+
+    servers: Servers
+    tls: bool | ssl.SSLContext | None
+    secret: bytes | None
+    identity: Mapping[str, object]
+    """The fields of IDENTIFY that are the same for every connection."""
+    timeout: float
+    heartbeat_interval: float
+    poll_interval: float
+    reconnect: Backoff
+    strategy: Strategy
+    max_message_size: int
+    spool: str | None
+    spool_limit: int
+    telemetry: bool
+
+    @property
+    def nsqds(self) -> tuple[addresses.Address, ...]:
+        return self.servers.nsqds
+
+    @property
+    def lookupds(self) -> tuple[str, ...]:
+        return self.servers.lookupds
 
     def describe_lookupds(self) -> str:
         return ", ".join(map(addresses.without_login, self.lookupds))
+
+
+def make_identity(
+    compression: Compression | None,
+    deflate_level: int,
+    msg_timeout: float | None,
+    **names: str | None,
+) -> dict[str, object]:
+    """Return the fields of IDENTIFY. ``names`` are those that nsqd takes as they are."""
+    checks.choice("compression", compression, (None, *get_args(Compression)))
+    for field, name in names.items():
+        checks.instance(field, name, (str, type(None)), "a str")
+    hostname = names["hostname"] or socket.gethostname()
+    identity: dict[str, object] = {
+        **{field: name for field, name in names.items() if name is not None},
+        "client_id": names["client_id"] or hostname.partition(".")[0],
+        "hostname": hostname,
+        "user_agent": f"simplensq/{__version__}",
+        "snappy": compression == "snappy",
+        "deflate": compression == "deflate",
+        "deflate_level": checks.integer("deflate_level", deflate_level, most=9),
+    }
+    if msg_timeout is not None:
+        identity["msg_timeout"] = round(checks.seconds("msg_timeout", msg_timeout, least=1) * 1000)
+    return identity
+
+
+def check_tls(tls: bool | ssl.SSLContext | None) -> bool | ssl.SSLContext | None:
+    checks.instance("tls", tls, (bool, *_context_types()), "a bool or an ssl.SSLContext")
+    return tls
 
 
 def _context_types() -> tuple[type, ...]:
@@ -114,7 +144,7 @@ def check_spool(spool: str | os.PathLike[str]) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def _check_secret(secret: str | bytes | None) -> bytes | None:
+def check_secret(secret: str | bytes | None) -> bytes | None:
     checks.instance("auth_secret", secret, (str, bytes, type(None)), "a str or bytes")
     if secret is not None and not secret:
         raise ValueError("auth_secret is empty; pass None for no secret")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, get_args
 
 from simplensq._consumer.acks import Held
 from simplensq._consumer.ioloop import IOLoop
@@ -26,7 +26,18 @@ from simplensq._producer.pipeline import Pipeline
 from simplensq._producer.pool import Call, Pool
 from simplensq._runtime import checks, hooks
 from simplensq._runtime.clock import monotonic
-from simplensq._settings import SPOOL_LIMIT, Compression, Settings, Strategy, add_environment
+from simplensq._settings import (
+    SPOOL_LIMIT,
+    Compression,
+    Servers,
+    Settings,
+    Strategy,
+    check_secret,
+    check_spool,
+    check_tls,
+    from_environment,
+    make_identity,
+)
 from simplensq._wire import commands
 from simplensq.backoff import Backoff
 from simplensq.errors import NSQError, SpoolError
@@ -44,6 +55,8 @@ if TYPE_CHECKING:
     from simplensq.dead_letters import DeadLetterTopic
     from simplensq.subscription import Subscription
 
+_Options = ParamSpec("_Options")
+_C = TypeVar("_C", bound="Client")
 _State = tuple[Settings, Callable[[Event], object] | None]
 
 _RECONNECT = Backoff()
@@ -123,14 +136,44 @@ class Client:
         telemetry: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        settings = Settings(SimpleNamespace(**locals()))
+        if nsqd is None and lookupd is None:
+            nsqd = "127.0.0.1"
+        settings = Settings()
+        settings.servers = Servers(
+            nsqd, lookupd, nsqd_http, address_map, lookupd_tls, lookupd_token
+        )
+        if lookupd_tls and not any(url.startswith("https") for url in settings.lookupds):
+            raise ValueError("lookupd_tls needs an https:// URL in lookupd")
+        settings.tls = check_tls(tls)
+        settings.secret = check_secret(auth_secret)
+        settings.identity = make_identity(
+            compression,
+            deflate_level,
+            msg_timeout,
+            client_id=client_id,
+            hostname=hostname,
+            topology_region=topology_region,
+            topology_zone=topology_zone,
+        )
+        settings.timeout = checks.timeout("timeout", timeout)
+        settings.heartbeat_interval = checks.seconds(
+            "heartbeat_interval", heartbeat_interval, least=1
+        )
+        settings.poll_interval = checks.timeout("lookupd_poll_interval", lookupd_poll_interval)
+        checks.instance("reconnect", reconnect, Backoff, "a Backoff")
+        settings.reconnect = reconnect
+        settings.strategy = checks.choice("strategy", strategy, get_args(Strategy))
+        settings.max_message_size = checks.integer("max_message_size", max_message_size)
+        settings.spool = None if spool is None else check_spool(spool)
+        settings.spool_limit = checks.integer("spool_limit", spool_limit, most=2**62)
+        settings.telemetry = checks.flag("telemetry", telemetry)
         if on_event is not None:
             checks.function("on_event", on_event)
         self.__setstate__((settings, on_event))
 
     def __getstate__(self) -> _State:
         settings = self._dialer.settings
-        if settings.lookupd_tls or not isinstance(settings.tls, bool | None):
+        if settings.servers.lookupd_tls or not isinstance(settings.tls, bool | None):
             raise TypeError(
                 "a Client with an ssl.SSLContext cannot be pickled, as the context cannot; "
                 "make the Client in the process that uses it"
@@ -172,44 +215,36 @@ class Client:
         return self._spool
 
     @classmethod
-    def from_env(cls, **options: Any) -> Client:
-        """Make a client from the environment; ``options`` take precedence.
+    def from_env(
+        cls: Callable[_Options, _C], *args: _Options.args, **options: _Options.kwargs
+    ) -> _C:
+        """Make a client from the environment; the arguments, those of ``Client``, come first.
 
         It reads ``NSQD_TCP_ADDRESSES`` and ``NSQLOOKUPD_HTTP_ADDRESSES`` (both, unless ``nsqd``
         or ``lookupd`` is given), ``NSQ_AUTH_SECRET`` and ``NSQ_LOOKUPD_TOKEN``. An empty variable
         counts as unset.
         """
-        return cls(**add_environment(options))
+        options.update(from_environment(options, has_nsqd=bool(args)))
+        return cls(*args, **options)
 
     def for_node(self, nsqd: str) -> Client:
         """Return a new client with the same options, for this one node. Close it separately.
 
         It has no spool.
         """
-        client = object.__new__(Client)
-        parent = self._dialer
-        dialer = Dialer(parent.settings.for_node(nsqd), parent.events, parent.resolver)
-        client._assemble(dialer, self._ioloop)
+        client, parent = object.__new__(Client), self._dialer
+        settings = copy.copy(parent.settings)
+        settings.servers = settings.servers.only(nsqd)
+        settings.spool = None  # Another client would send this one's messages to any node.
+        client._assemble(Dialer(settings, parent.events, parent.resolver), self._ioloop)
         return client
 
     @cached_property
     def admin(self) -> ClusterAdmin:
         """The statistics and the administration of every node, over HTTP."""
-        from simplensq.admin import ClusterAdmin
+        from simplensq.admin._cluster import admin_of
 
-        settings = self._dialer.settings
-        admin = ClusterAdmin(
-            [str(address) for address in settings.nsqds] or None,
-            lookupd=settings.lookupds or None,
-            nsqd_http=settings.nsqd_urls or None,
-            address_map={str(key): str(value) for key, value in settings.address_map.items()},
-            timeout=settings.timeout,
-            tls=None if isinstance(settings.tls, bool) else settings.tls,
-            lookupd_tls=settings.lookupd_tls,
-            lookupd_token=settings.lookupd_token,
-        )
-        admin._resolver = self._dialer.resolver  # Both must call each node by the same address.
-        return admin
+        return admin_of(self._dialer.settings, self._dialer.resolver)
 
     def __enter__(self) -> Client:
         return self

@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from simplensq._http import answers
 from simplensq._net import http
 from simplensq.admin import LookupdAdmin, NsqdAdmin
-from simplensq.admin import _answers as answers
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError, TLSError
 from tests.support import eventually
 

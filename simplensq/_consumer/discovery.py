@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 from simplensq._consumer.connection import Target
 from simplensq._consumer.ioloop import IOLoop
 from simplensq._consumer.options import Options
-from simplensq._consumer.poller import QUICKEST_POLL, Listing, LookupdPoller
+from simplensq._consumer.poller import QUICKEST_POLL, LookupdPoller
+from simplensq._discovery.listing import NO_NSQD, UNUSABLE_ADDRESS, Listing
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import NEW_TOPIC_ADVICE, Dialer, combine, is_outage
 from simplensq._net.transport import Transport
@@ -92,7 +93,7 @@ def _fail_all(queue: deque[Attempt], error: NSQError) -> None:
         queue.popleft().report(error)
 
 
-class Node:
+class TargetState:
     """What is known about one target."""
 
     def __init__(self, is_direct: bool) -> None:
@@ -130,7 +131,7 @@ class Discovery:
         self._wake = wake
         self._given: list[Target] = []
         self._vanished: set[Target] = set()  # They left the listings before they were seen empty.
-        self.nodes: dict[Target, Node] = {}
+        self.nodes: dict[Target, TargetState] = {}
         self._add_given()
         self.joined: set[Target] = set()
         """Every target that has ever been connected."""
@@ -139,7 +140,6 @@ class Discovery:
         """Why some topic cannot be read from any node, and waiting will not help."""
         self.due = -math.inf
         self.needs_all_nodes = False
-        self.looked_up: set[str] = set()
         self._began_at = math.inf
         self._start_ends = math.inf
         self._start_joined = -1
@@ -166,7 +166,7 @@ class Discovery:
             yield target, None if isinstance(outcome, NSQError) else outcome
         self._add_given()
         for target in self._listed(self._began_at).keys() - self.nodes.keys():
-            self.nodes[target] = Node(is_direct=False)
+            self.nodes[target] = TargetState(is_direct=False)
             self._vanished.discard(target)
         listed_since: dict[float, dict[Target, int]] = {}
         for target, node in list(self.nodes.items()):
@@ -287,9 +287,7 @@ class Discovery:
             if count > 1
         )
         reasons += (
-            f"lookupd lists a node whose address is unusable ({fault})"
-            for listing in listings
-            for fault in listing.faults
+            UNUSABLE_ADDRESS.format(fault) for listing in listings for fault in listing.faults
         )
         vanished, self._vanished = self._vanished, set()
         reasons += (
@@ -298,7 +296,7 @@ class Discovery:
             if not any(_shows_deleted(listing, target) for listing in listings)
         )
         if not self.nodes and all(listing.nodes == [] for listing in listings):
-            reasons.append("lookupd lists no nsqd; see nsqd's --lookupd-tcp-address")
+            reasons.append(NO_NSQD)
         return list(dict.fromkeys(reasons))
 
     def unknown_topics(self) -> list[str]:
@@ -315,7 +313,7 @@ class Discovery:
         """Follow the addresses that were given, as their names resolve now."""
         self._given = self._given_targets()
         for target in self._given:
-            self.nodes.setdefault(target, Node(is_direct=True)).is_direct = True
+            self.nodes.setdefault(target, TargetState(is_direct=True)).is_direct = True
             self._vanished.discard(target)
         for target in self.nodes.keys() - self._given:
             node = self.nodes[target]
@@ -347,7 +345,7 @@ class Discovery:
         if not self.nodes:
             self._warn_at = now + LASTING_OUTAGE
 
-    def _connect(self, target: Target, node: Node) -> None:
+    def _connect(self, target: Target, node: TargetState) -> None:
         options = self.options
         node.is_connecting, node.connect_at = True, math.inf
         if node.state != "connected":
@@ -403,7 +401,7 @@ class Discovery:
         self.joined.add(target)
         self.found.add(target.topic)
 
-    def _failed(self, node: Node, error: NSQError, now: float) -> None:
+    def _failed(self, node: TargetState, error: NSQError, now: float) -> None:
         backoff = self._settings.reconnect
         node.error, node.failed_at = error, now
         node.failures += 1
@@ -436,7 +434,7 @@ class Discovery:
                 return combine([error for error in errors if error])
         return None
 
-    def _final_error(self, target: Target, node: Node) -> NSQError | None:
+    def _final_error(self, target: Target, node: TargetState) -> NSQError | None:
         """Return the node's error, unless trying again may help."""
         error = node.error
         if error is None or node.state == "given up":

@@ -4,53 +4,33 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from simplensq._consumer.ioloop import Handler, IOLoop
 from simplensq._consumer.options import Options
-from simplensq._discovery.lookups import Lookups, reachable
+from simplensq._discovery.listing import REQUESTS_AT_ONCE, Listing, fetch
+from simplensq._discovery.lookups import Lookups, NsqdNames
 from simplensq._discovery.retirements import Retirements
-from simplensq._net.addresses import Address
 from simplensq._net.dialer import Dialer
-from simplensq._net.resolver import may_be_several
 from simplensq._runtime import hooks, tasks
-from simplensq._runtime.clock import monotonic
 from simplensq._runtime.logs import log
 from simplensq._wire import names
 from simplensq.backoff import jittered
 from simplensq.errors import NSQError
 
 if TYPE_CHECKING:
-    from simplensq.admin import LookupdAdmin
+    from simplensq._http.servers import LookupdAdmin
 
 QUICKEST_POLL = 0.1
 """Seconds. It is also the time that nsqd gets to tell lookupd of a deleted topic."""
 
-_REQUESTS_AT_ONCE = 8
-_FEW_TOPICS = 16  # Listing a large cluster costs lookupd more than looking up so many topics.
-
-
-class Listing(NamedTuple):
-    """What one lookupd knows. An address that two nodes advertise is there twice."""
-
-    holders: dict[str, list[Address]]
-    """The nodes that have each topic."""
-    nodes: list[Address] | None
-    """Every node, if a subscription needed that."""
-    tombstoned: set[tuple[Address, str]]
-    retired: set[tuple[Address, str]]
-    """The tombstoned pairs, and those that have been deleted since an earlier listing."""
-    faults: list[str]
-    """What is wrong with each node that is left out, because its address is unusable."""
-
 
 class Subscriber(Protocol):
+    """Only the I/O thread uses one. A lookup's thread gets a ``_Question`` instead."""
+
     options: Options
     needs_all_nodes: bool
-    looked_up: set[str]
-    """The lookupds that have answered for it before."""
     found: set[str]
     """The topics that it has ever been connected to."""
 
@@ -59,8 +39,20 @@ class Subscriber(Protocol):
     def lookup_finished(self) -> None: ...
 
 
+class _Question(NamedTuple):
+    """What the subscriptions needed from lookupd at one moment."""
+
+    topics: set[str] | None
+    """None stands for all of them."""
+    wants_nodes: bool
+    awaited: list[tuple[int, str, str]]
+    """A subscription's number, a topic that it has never found, and its channel."""
+    newest: int
+    """The number of the newest subscription."""
+
+
 class LookupdPoller(Handler):
-    """A poll asks each lookupd about a few topics one by one, and about many in one request.
+    """One poll asks each lookupd for what all the subscriptions need.
 
     Polls come quickly after a change, such as a new subscription or a lost node, and slow down.
     Each also resolves the names among the client's nsqd addresses again.
@@ -69,22 +61,24 @@ class LookupdPoller(Handler):
     def __init__(self, dialer: Dialer, ioloop: IOLoop) -> None:
         self._dialer = dialer
         self._ioloop = ioloop
-        self._names = list(filter(may_be_several, dialer.settings.nsqds))
         self.after_fork()
         hooks.reset_after_fork(self)
 
     def after_fork(self) -> None:
-        self.lookups: Lookups[Listing] = Lookups(self._dialer, partial(self._ioloop.wake, self))
-        self._retirements = Retirements()
-        self._resolving: tasks.Task | None = None
-        self._turns = itertools.count()
-        self._unregistered: set[str] = set()  # These lookupds failed the latest registration.
-        self._subscribers: dict[Subscriber, None] = {}
+        self.lookups = Lookups(self._dialer, partial(self._ioloop.wake, self))
+        self._names = NsqdNames(self._dialer)
+        self._subscribers: dict[Subscriber, int] = {}  # They are numbered as they come.
+        self._numbers = itertools.count()
         self._poll_at = self.due = self._timer_at = math.inf
         self._polled_at = self._changed_at = -math.inf
+        # The rest belongs to the lookups' threads. Each writes only what is under its own URL.
+        self._retirements = Retirements()
+        self._turns = itertools.count()
+        self._unregistered: set[str] = set()  # These lookupds failed the latest registration.
+        self._answered_for: dict[str, int] = {}  # The newest subscription that each has served.
 
     def add(self, subscriber: Subscriber, now: float) -> None:
-        self._subscribers[subscriber] = None
+        self._subscribers[subscriber] = next(self._numbers)
         self.poll_at(now)
 
     def remove(self, subscriber: Subscriber) -> None:
@@ -92,7 +86,7 @@ class LookupdPoller(Handler):
 
     def poll_at(self, time: float) -> None:
         """Poll at ``time`` or before, because something has changed."""
-        if self._dialer.settings.lookupds or self._names:
+        if self._dialer.settings.lookupds or self._names.addresses:
             self._poll_at, self._changed_at = min(self._poll_at, time), time
             self._ioloop.wake(self)
 
@@ -109,39 +103,45 @@ class LookupdPoller(Handler):
                 *(subscriber.longest_poll_interval() for subscriber in subscribers),
             )
             self._polled_at, self._poll_at = now, now + jittered(interval)
-            if self._names and not (self._resolving and self._resolving.is_alive()):
-                with suppress(RuntimeError):
-                    self._resolving = tasks.spawn("resolver", self._resolve_names)
-        self.lookups.ask(partial(self._ask, subscribers), since=self._polled_at)
+            self._names.refresh(then=partial(self._ioloop.wake, self))
+        self.lookups.ask(partial(self._ask, self._question()), since=self._polled_at)
         return self._poll_at
 
     def fail(self, error: BaseException) -> None:
         raise error  # The loop then fails every subscription, as each depends on this poller.
 
-    def _resolve_names(self) -> None:
-        self._dialer.resolver.refresh(self._names, monotonic() + self._dialer.settings.timeout)
-        self._ioloop.wake(self)
+    def _question(self) -> _Question:
+        options = [subscriber.options for subscriber in self._subscribers]
+        needs_all = any(each.topics.patterns or each.all_nodes for each in options)
+        return _Question(
+            None if needs_all else {topic for each in options for topic in each.topics.names},
+            any(subscriber.needs_all_nodes for subscriber in self._subscribers),
+            [
+                (number, topic, each.options.channel)
+                for each, number in self._subscribers.items()
+                for topic in each.options.topics.names
+                if not (each.options.all_nodes or topic in each.found)
+                and names.EPHEMERAL not in topic + each.options.channel
+            ],
+            max(self._subscribers.values()),
+        )
 
-    def _ask(self, subscribers: list[Subscriber], admin: LookupdAdmin) -> Listing:
+    def _ask(self, question: _Question, admin: LookupdAdmin) -> Listing:
         """Ask one lookupd. This runs on a thread of its own."""
-        listing = self._list(subscribers, admin)
+        servers, topics = self._dialer.settings.servers, question.topics
+        ask = partial(fetch, admin, servers, self._retirements, topics, question.wants_nodes)
+        listing = ask()
         # The nsqd that creates a topic then creates the channels that lookupd knows for it.
         # Otherwise the first messages would go only to the channel that found the topic first.
-        awaited = [
-            (each, (topic, each.options.channel))
-            for each in subscribers
-            for topic in each.options.topics.names
-            if not (each.options.all_nodes or topic in each.found or listing.holders.get(topic))
-            and names.EPHEMERAL not in topic + each.options.channel
-        ]
-        new = {pair for each, pair in awaited if admin.url not in each.looked_up}
-        earlier = sorted({pair for _, pair in awaited} - new)
+        awaited = [each for each in question.awaited if not listing.holders.get(each[1])]
+        new = {each[1:] for each in awaited if each[0] > self._answered_for.get(admin.url, -1)}
+        earlier = sorted({each[1:] for each in awaited} - new)
         try:
             if missing := new.union(earlier if self._has_forgotten(admin, earlier) else ()):
                 register = lambda pair: admin.create_channel(*pair)  # noqa: E731
-                tasks.call_for_each(register, missing, at_once=_REQUESTS_AT_ONCE)
+                tasks.call_for_each(register, missing, at_once=REQUESTS_AT_ONCE)
                 self._unregistered.discard(admin.url)
-                listing = self._list(subscribers, admin)
+                listing = ask()
         except NSQError as error:
             if admin.url not in self._unregistered:
                 self._unregistered.add(admin.url)
@@ -150,8 +150,7 @@ class LookupdPoller(Handler):
                     "miss the first messages; create the channel beforehand (%s)",
                     error,
                 )
-        for subscriber in subscribers:
-            subscriber.looked_up.add(admin.url)
+        self._answered_for[admin.url] = question.newest
         return listing
 
     def _has_forgotten(self, admin: LookupdAdmin, pairs: list[tuple[str, str]]) -> bool:
@@ -160,33 +159,3 @@ class LookupdPoller(Handler):
             return False
         topic, channel = pairs[next(self._turns) % len(pairs)]
         return channel not in admin.channels(topic)
-
-    def _list(self, subscribers: list[Subscriber], admin: LookupdAdmin) -> Listing:
-        address_of = partial(reachable, settings=self._dialer.settings)
-        options = [subscriber.options for subscriber in subscribers]
-        topics = {topic for each in options for topic in each.topics.names}
-        holders: dict[str, list[Address]] = {}
-        if len(topics) > _FEW_TOPICS or any(it.topics.patterns or it.all_nodes for it in options):
-            nodes, faults = admin._producers("/nodes")
-            for node in nodes:
-                address = address_of(node)
-                for topic in node.topics:
-                    holders.setdefault(topic, []).append(address)
-        else:
-            faults = []
-
-            def look_up(topic: str) -> None:
-                found, unusable = admin._producers("/lookup", topic=topic)
-                holders[topic] = list(map(address_of, found))
-                faults.extend(unusable)
-
-            tasks.call_for_each(look_up, topics, at_once=_REQUESTS_AT_ONCE)
-            if not any(subscriber.needs_all_nodes for subscriber in subscribers):
-                return Listing(holders, None, set(), set(), faults)
-            try:
-                nodes = admin.nodes()
-            except NSQError:
-                return Listing(holders, None, set(), set(), faults)
-        tombstoned = {(address_of(node), topic) for node in nodes for topic in node.tombstoned}
-        retired = self._retirements.update(admin.url, [(address_of(each), each) for each in nodes])
-        return Listing(holders, list(map(address_of, nodes)), tombstoned, retired, faults)

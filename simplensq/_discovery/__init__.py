@@ -1,1 +1,1 @@
-"""What publishers and subscriptions share in finding nodes through nsqlookupd."""
+"""Finding nodes through nsqlookupd and DNS, for publishers, subscriptions and administration."""

@@ -1,44 +1,59 @@
-"""Asking several nsqlookupd the same question, so that none can hold up the others."""
+"""Asking nsqlookupd and DNS in the background, so that no server can hold up the others."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from simplensq._discovery.listing import Listing, Lookupd, find_lookupds
 from simplensq._hints import Text
 from simplensq._net import addresses
-from simplensq._net.addresses import Address
 from simplensq._net.dialer import Dialer
-from simplensq._runtime import lazy, tasks
+from simplensq._net.resolver import may_be_several
+from simplensq._runtime import tasks
 from simplensq._runtime.clock import monotonic
-from simplensq._settings import Settings
 from simplensq.errors import ConnectError, NSQError, ServerError
 
 if TYPE_CHECKING:
-    from simplensq.admin import LookupdAdmin, Producer
+    from simplensq._http.servers import LookupdAdmin
 
-_T = TypeVar("_T")
-
-
-def reachable(producer: Producer, settings: Settings) -> Address:
-    """Return where to connect to a node that lookupd lists."""
-    advertised = addresses.tcp(producer.tcp_address)
-    return settings.address_map.get(advertised, advertised)
+Question = Callable[["LookupdAdmin"], Listing]
 
 
-class _Source(Generic[_T]):
+class NsqdNames:
+    """Those of a client's nsqd addresses that may stand for several nodes."""
+
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._task: tasks.Task | None = None
+        self.addresses = list(filter(may_be_several, dialer.settings.nsqds))
+
+    def refresh(self, then: Callable[[], object]) -> None:
+        """Start to resolve them again, unless that is going on."""
+        if self.addresses and not (self._task and self._task.is_alive()):
+            with suppress(RuntimeError):  # With no thread to spare, the next poll tries again.
+                self._task = tasks.spawn("resolver", self._resolve, then)
+
+    def _resolve(self, then: Callable[[], object]) -> None:
+        self._dialer.resolver.refresh(self.addresses, monotonic() + self._dialer.settings.timeout)
+        then()
+
+
+class _Source:
     """One lookupd. ``latest`` is replaced whole, so any thread may read it."""
 
-    def __init__(self, admin: LookupdAdmin, given: Address) -> None:
+    def __init__(self, lookupd: Lookupd, admin: LookupdAdmin) -> None:
         self.admin = admin
-        self.given = given
+        self.given = addresses.of_url(lookupd.url)
         """The address in the URL, which may be a name that other sources have too."""
         self.busy_until = -math.inf
-        self.latest: tuple[float, _T | NSQError | None] = (-math.inf, None)  # Asked at; outcome.
+        self.latest: tuple[float, Listing | NSQError | None] = (-math.inf, None)
+        """When it was asked, and the outcome."""
 
 
-class Lookups(Generic[_T]):
+class Lookups:
     """The latest answer of each lookupd. ``on_outcome`` is called after each answer or failure.
 
     :param may_block: If no thread can be started, ask on the caller's.
@@ -47,39 +62,28 @@ class Lookups(Generic[_T]):
     def __init__(
         self, dialer: Dialer, on_outcome: Callable[[], object], may_block: bool = False
     ) -> None:
-        self._settings = settings = dialer.settings
-        self._timeout = settings.timeout
+        self._servers = dialer.settings.servers
+        self._timeout = dialer.settings.timeout
         self._events = dialer.events
         self._resolver = dialer.resolver
         self._on_outcome = on_outcome
         self._spawn = tasks.spawn_or_call if may_block else tasks.spawn
-        self._known: dict[tuple[str, Address], _Source[_T]] = {}
-        self._sources: list[_Source[_T]] = []
+        self._known: dict[Lookupd, _Source] = {}
+        self._sources: list[_Source] = []
         self._update_sources()
 
     def _update_sources(self) -> None:
         """Have one source for each server that the URLs stand for."""
-        sources = {}
-        for url in self._settings.lookupds:
-            given = addresses.of_url(url)
-            for member in self._resolver.members(given):
-                source = self._known.get((url, member))
-                if source is None:
-                    admin = self._make_admin(url, member)
-                    source = self._known.setdefault((url, member), _Source(admin, given))
-                sources[url, member] = source
-        for key in self._known.copy().keys() - sources.keys():
-            self._known.pop(key, None)
+        sources = {
+            each: self._known.get(each)
+            or self._known.setdefault(each, _Source(each, each.admin(self._servers, self._timeout)))
+            for each in find_lookupds(self._servers, self._resolver)
+        }
+        for gone in self._known.copy().keys() - sources.keys():
+            self._known.pop(gone, None)
         self._sources = list(sources.values())
 
-    def _make_admin(self, url: str, member: Address) -> LookupdAdmin:
-        lazy.import_module("simplensq.admin")
-        from simplensq.admin._servers import LookupdAdmin, make_admin
-
-        tls, token = self._settings.lookupd_tls, self._settings.lookupd_token
-        return make_admin(LookupdAdmin, url, member.host, self._timeout, tls, token)
-
-    def ask(self, question: Callable[[LookupdAdmin], _T], since: float = math.inf) -> None:
+    def ask(self, question: Question, since: float = math.inf) -> None:
         """Ask each lookupd on a thread of its own, unless it is busy or was asked ``since``."""
         now = monotonic()
         for source in self._sources:
@@ -90,7 +94,7 @@ class Lookups(Generic[_T]):
                 except RuntimeError as error:
                     self._record(source, now, ConnectError(f"lookupd {source.admin.url}: {error}"))
 
-    def answers(self, since: float = -math.inf) -> list[_T]:
+    def answers(self, since: float = -math.inf) -> list[Listing]:
         """Return the good answers to questions asked from ``since`` on."""
         return [
             outcome
@@ -117,10 +121,8 @@ class Lookups(Generic[_T]):
         all_failed = all(isinstance(outcome, NSQError) for outcome in waiting)
         return not waiting or (all_failed and bool(self.answers(since)))
 
-    def _ask(
-        self, source: _Source[_T], question: Callable[[LookupdAdmin], _T], asked_at: float
-    ) -> None:
-        outcome: _T | NSQError
+    def _ask(self, source: _Source, question: Question, asked_at: float) -> None:
+        outcome: Listing | NSQError
         try:
             self._resolver.refresh([source.given], asked_at + self._timeout)
             sources = self._sources
@@ -140,7 +142,7 @@ class Lookups(Generic[_T]):
             outcome = ConnectError(f"lookupd {source.admin.url}: {error!r}")
         self._record(source, asked_at, outcome)
 
-    def _record(self, source: _Source[_T], asked_at: float, outcome: _T | NSQError) -> None:
+    def _record(self, source: _Source, asked_at: float, outcome: Listing | NSQError) -> None:
         url, earlier = source.admin.url, source.latest[1]
         # The outcome is stored first, as a log handler that publishes may be waiting for it.
         source.latest = (asked_at, outcome)

@@ -14,7 +14,7 @@ from simplensq._net.addresses import Address
 from simplensq._wire.names import EPHEMERAL
 
 if TYPE_CHECKING:
-    from simplensq.admin import Producer
+    from simplensq._http.records import Producer
 
 _MOST_TOPICS = 10_000  # Retired topics that are remembered for each node; the oldest go first.
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from simplensq._hints import Text
 from simplensq._net.addresses import Address
@@ -20,9 +20,6 @@ from simplensq._producer.pool import Call, Pool, is_tombstone
 from simplensq._runtime.clock import monotonic
 from simplensq._wire import commands
 from simplensq.errors import NSQError, PublishError, ServerError
-
-if TYPE_CHECKING:
-    from simplensq._producer.spool import Spool
 
 _MAX_BATCH_COUNT = 1000
 _SPOOLED_ROW = 1 << 17  # Bytes in one row of the spool, which is rewritten whole if part is sent.
@@ -36,6 +33,21 @@ _SMALL_BATCHES = (
 
 OnOutcome = Callable[[str, int, Address | NSQError], object]
 """It is called with a topic, a count of messages, and their node or their error."""
+
+
+class Store(Protocol):
+    """What a batcher needs from the spool, which itself sends through a batcher."""
+
+    def outage(self) -> NSQError | None: ...
+
+    def keep(
+        self,
+        topic: str,
+        delay: float,
+        batches: Sequence[Sequence[bytes]],
+        cause: NSQError,
+        deadline: float,
+    ) -> None: ...
 
 
 def unconfirmed_error(
@@ -84,7 +96,7 @@ class Batcher:
     def __init__(
         self,
         pool: Pool,
-        spool: Spool | None = None,
+        spool: Store | None = None,
         timeout: float | None = None,
         on_outcome: OnOutcome | None = None,
         on_wait: Callable[[], object] = lambda: None,
@@ -311,7 +323,7 @@ class Batcher:
         return None
 
     def _keep(
-        self, spool: Spool, whole: _Batch, start: int, cause: NSQError
+        self, spool: Store, whole: _Batch, start: int, cause: NSQError
     ) -> tuple[int, NSQError]:
         """Spool the bodies from ``start`` on. Return how far that got, and why no further."""
         topic, delay, bodies = whole

@@ -7,32 +7,20 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
 
-from simplensq._discovery.lookups import Lookups, reachable
+from simplensq._discovery.listing import Listing, fetch
+from simplensq._discovery.lookups import Lookups, NsqdNames
 from simplensq._discovery.retirements import Retirements
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import Dialer
-from simplensq._net.resolver import may_be_several
 from simplensq._producer.connection import PubConnection
 from simplensq._runtime import tasks
 from simplensq._runtime.clock import monotonic
 from simplensq.backoff import jittered
 from simplensq.errors import NSQError
 
-if TYPE_CHECKING:
-    from simplensq.admin import LookupdAdmin
-
 _LOOKUP_WAIT = 0.25  # After this, known nodes are tried again while the lookup goes on.
-
-
-class _Listing(NamedTuple):
-    """What one lookupd knows."""
-
-    at: float
-    nodes: list[Address]
-    tombstoned: set[tuple[Address, str]]
-    retired: set[tuple[Address, str]]
 
 
 class Node:
@@ -73,15 +61,14 @@ class Nodes:
         self._events = dialer.events
         self._lock = threading.RLock()
         self._resolver = dialer.resolver
-        self._discovery: Lookups[_Listing] | None = None
+        self._lookups: Lookups | None = None
         self._retirements = Retirements(forgets_deleted=True)
         self._tombstoned: set[tuple[Address, str]] = set()
         self.retired: dict[str, set[Address]] = {}
         """The nodes that each topic has been taken away from, by a tombstone or a deletion."""
-        self._has_names = any(map(may_be_several, settings.nsqds))
-        self._resolving: tasks.Task | None = None
+        self._names = NsqdNames(dialer)
         self._lookup_at = math.inf if settings.nsqds else -math.inf
-        if self._has_names:
+        if self._names.addresses:
             self._lookup_at = monotonic() + settings.poll_interval
         self.all = {address: Node(address) for address in self._resolver.members(*settings.nsqds)}
         self.healthy = tuple(self.all.values())
@@ -103,7 +90,7 @@ class Nodes:
 
     def resolve(self, node: Node, deadline: float) -> bool:
         """Tell whether the node is one server. If it is a name for several, they replace it."""
-        if self._has_names and node.address in self._settings.nsqds:
+        if self._names.addresses and node.address in self._settings.nsqds:
             try:
                 self._resolver.resolve(node.address, deadline)
             except OSError as cause:
@@ -148,9 +135,9 @@ class Nodes:
     def review(self) -> None:
         """Apply the results of lookups and connection attempts, and note when work is next due."""
         with self._lock:
-            if self._has_names:
+            if self._names.addresses:
                 self._use(self._resolver.members(*self._settings.nsqds))
-            elif self._discovery and (listings := self._discovery.answers()):
+            elif self._lookups and (listings := self._lookups.answers()):
                 self._use_listings(listings)
             self.healthy = tuple(node for node in self.all.values() if node.error is None)
             self.review_at = min([self._lookup_at, *(n.probe_at for n in self.all.values())])
@@ -161,8 +148,8 @@ class Nodes:
         for address in before.keys() - self.all.keys():
             before[address].close_idle()
 
-    def _use_listings(self, listings: list[_Listing]) -> None:
-        listed = {address for listing in listings for address in listing.nodes}
+    def _use_listings(self, listings: list[Listing]) -> None:
+        listed = {address for listing in listings for address in listing.nodes or ()}
         latest, kept = max(listing.at for listing in listings), []
         for address, node in self.all.items():
             # A lookupd that has just restarted lists nothing or little, so a node that works stays
@@ -197,13 +184,13 @@ class Nodes:
 
         If every lookupd has replied or failed, return the errors of those that failed.
         """
-        if (discovery := self._look_up()) is None:
+        if (lookups := self._look_up()) is None:
             return []
         deadline = min(deadline, monotonic() + _LOOKUP_WAIT)
-        while not self.healthy and discovery.is_busy() and monotonic() < deadline:
+        while not self.healthy and lookups.is_busy() and monotonic() < deadline:
             time.sleep(0.001)
         self.review()
-        return [] if discovery.is_busy() else discovery.errors()
+        return [] if lookups.is_busy() else lookups.errors()
 
     def close(self) -> None:
         self.closed = True
@@ -211,35 +198,20 @@ class Nodes:
             if node.close_idle():
                 self._events.emit("closed", node.address)
 
-    def _look_up(self) -> Lookups[_Listing] | None:
+    def _look_up(self) -> Lookups | None:
         """Start to resolve the names that were given, or else to ask lookupd."""
         settings = self._settings
-        if settings.nsqds and not self._has_names:
+        if settings.nsqds and not self._names.addresses:
             return None
         self._lookup_at = monotonic() + jittered(settings.poll_interval)
         if settings.nsqds:
-            if not (self._resolving and self._resolving.is_alive()):
-                with suppress(RuntimeError):
-                    self._resolving = tasks.spawn("resolver", self._resolve_names)
+            self._names.refresh(then=self.review)
             return None
-        discovery = self._discovery or Lookups(self._dialer, self.review, may_block=True)
+        lookups = self._lookups or Lookups(self._dialer, self.review, may_block=True)
         with self._lock:
-            discovery = self._discovery = self._discovery or discovery
-            discovery.ask(self._list)
-        return discovery
-
-    def _resolve_names(self) -> None:
-        self._resolver.refresh(self._settings.nsqds, monotonic() + self._settings.timeout)
-        self.review()
-
-    def _list(self, admin: LookupdAdmin) -> _Listing:
-        nodes = [(reachable(each, self._settings), each) for each in admin.nodes()]
-        return _Listing(
-            monotonic(),
-            [address for address, _ in nodes],
-            {(address, topic) for address, each in nodes for topic in each.tombstoned},
-            self._retirements.update(admin.url, nodes),
-        )
+            lookups = self._lookups = self._lookups or lookups
+            lookups.ask(partial(fetch, servers=settings.servers, retirements=self._retirements))
+        return lookups
 
     def _probe(self, node: Node) -> None:
         try:

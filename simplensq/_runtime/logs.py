@@ -87,4 +87,4 @@ class RateLimitedLog:
             self._kinds[kind] = max(refilled_at, now) + _INTERVAL, 0
             if skipped:
                 template += f" ({skipped} more like this were logged at DEBUG level)"
-        getattr(log, level)(template, *args, exc_info=cause)
+        getattr(log, level)(template, *args, exc_info=cause, stacklevel=3)  # Name the caller.

@@ -1,7 +1,6 @@
 """The HTTP interfaces of nsqd and nsqlookupd."""
 
-from simplensq.admin._cluster import ClusterAdmin, IncompleteError
-from simplensq.admin._records import (
+from simplensq._http.records import (
     ChannelStats,
     ClientStats,
     ClusterStats,
@@ -10,7 +9,8 @@ from simplensq.admin._records import (
     Stats,
     TopicStats,
 )
-from simplensq.admin._servers import LookupdAdmin, NsqdAdmin
+from simplensq._http.servers import LookupdAdmin, NsqdAdmin
+from simplensq.admin._cluster import ClusterAdmin, IncompleteError
 
 __all__ = [
     "ChannelStats",

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from simplensq._discovery.listing import NO_NSQD, UNUSABLE_ADDRESS, fetch, find_lookupds
+from simplensq._discovery.retirements import Retirements
 from simplensq._hints import Hint, Text
+from simplensq._http.answers import HTTPSRequired
+from simplensq._http.records import ClusterStats, NodeStatus, add_up
+from simplensq._http.servers import LookupdAdmin, NsqdAdmin, make_admin
 from simplensq._net import addresses
 from simplensq._net.addresses import Address
 from simplensq._net.resolver import Resolver
 from simplensq._runtime import checks, tasks
 from simplensq._runtime.clock import monotonic
+from simplensq._settings import Servers, Settings
 from simplensq._wire import names
-from simplensq.admin._answers import HTTPSRequired
-from simplensq.admin._records import ClusterStats, NodeStatus, add_up
-from simplensq.admin._servers import LookupdAdmin, NsqdAdmin, make_admin
 from simplensq.errors import ConnectError, NSQError, ProtocolError, ServerError
 
 _S = TypeVar("_S")
@@ -51,21 +55,24 @@ class _Candidate(NamedTuple):
     ip: str | None = None
 
 
-class _Node(NamedTuple):
+class _Nsqd(NamedTuple):
     tcp_address: str
     admin: NsqdAdmin
     identity: str
 
 
-class _Servers(NamedTuple):
+class _Found(NamedTuple):
     lookupds: list[LookupdAdmin]
-    nodes: list[_Node]
+    nodes: list[_Nsqd]
     unreachable: list[NodeStatus]
+    unusable: list[NSQError]
+    """One error for each node that lookupd lists with an address that cannot be used."""
     lookupd_errors: list[NSQError]
 
     @property
     def errors(self) -> list[NSQError]:
-        return self.lookupd_errors + [node.error for node in self.unreachable if node.error]
+        of_nodes = (node.error for node in self.unreachable if node.error)
+        return [*self.lookupd_errors, *self.unusable, *of_nodes]
 
 
 class ClusterAdmin:
@@ -97,22 +104,22 @@ class ClusterAdmin:
         lookupd_tls: ssl.SSLContext | None = None,
         lookupd_token: str | None = None,
     ) -> None:
-        self.timeout = checks.timeout("timeout", timeout)
-        self._tls = tls
-        self._lookupd_tls = lookupd_tls
-        self._resolver = Resolver()
-        self._map = addresses.mapping(address_map)
         if not (nsqd or lookupd or nsqd_http):
             nsqd = "127.0.0.1"
-        tcps = addresses.several("nsqd", nsqd, addresses.nsqd) if nsqd else ()
-        urls = addresses.nsqd_urls(nsqd_http, tcps)
+        servers = Servers(nsqd or None, lookupd, nsqd_http, address_map, lookupd_tls, lookupd_token)
+        self._set_up(servers, checks.timeout("timeout", timeout), tls, Resolver())
+
+    def _set_up(
+        self, servers: Servers, timeout: float, tls: ssl.SSLContext | None, resolver: Resolver
+    ) -> None:
+        self.timeout = timeout
+        self._servers, self._tls, self._resolver = servers, tls, resolver
+        tcps, urls = servers.nsqds, servers.nsqd_urls
         guesses = (
             _Candidate(tcp, f"http://{tcp._replace(port=tcp.port + 1)}", True) for tcp in tcps
         )
         self._given = [*map(_Candidate, tcps or [None] * len(urls), urls)] or [*guesses]
         self._listed: list[_Candidate] = []
-        self._lookupd_urls = addresses.lookupd_urls(lookupd)
-        self._token = addresses.check_token(Hint.LOOKUPD_TOKEN, lookupd_token, self._lookupd_urls)
 
     def stats(self, topic: str | None = None) -> ClusterStats:
         """Return the counts of every topic, or of one, added up, and each node's own.
@@ -129,7 +136,9 @@ class ClusterAdmin:
             else NodeStatus(node.tcp_address, outcome, None, node.identity)
             for node, outcome in outcomes.items()
         ] + servers.unreachable
-        errors = servers.lookupd_errors + [node.error for node in nodes if node.error]
+        errors = (
+            servers.lookupd_errors + servers.unusable + [node.error for node in nodes if node.error]
+        )
         topics = add_up(node.stats for node in nodes if node.stats)
         return ClusterStats(topics, tuple(nodes), tuple(errors))
 
@@ -138,7 +147,7 @@ class ClusterAdmin:
         return self._command("create_topic", topic)
 
     def delete_topic(self, topic: str) -> int:
-        """Delete the topic and its channels from every lookupd and every node."""
+        """Delete the topic and its channels from every node and, if none fails, every lookupd."""
         return self._command("delete_topic", topic)
 
     def empty_topic(self, topic: str) -> int:
@@ -190,16 +199,28 @@ class ClusterAdmin:
             return True
 
         servers = self._find_servers()
-        errors, done = servers.errors, 0
-        if servers.nodes:
+        errors, nodes, note = servers.errors, [node.admin for node in servers.nodes], ""
+
+        def send_to(admins: Sequence[NsqdAdmin | LookupdAdmin]) -> int:
+            outcomes = [*_ask_all(admins, carry_out).values()]
+            errors.extend(each for each in outcomes if isinstance(each, NSQError))
+            return outcomes.count(True)
+
+        if method == "delete_topic":
+            # A node that kept the topic would be hidden from consumers if the registry lost it.
+            done = send_to(nodes)
+            if len(errors) > len(servers.lookupd_errors):
+                note = "; nsqlookupd still lists the topic, so that what is left can be read"
+            elif nodes:
+                send_to(servers.lookupds)
+                done = max(send_to(nodes), done)  # A client may have created it again meanwhile.
+        else:
             # The registry goes first, or nodes and consumers would bring back what it still lists.
-            registries = servers.lookupds if method.startswith(("create", "delete")) else []
-            outcomes = [*_ask_all(registries, carry_out).values()]
-            on_nodes = [*_ask_all([node.admin for node in servers.nodes], carry_out).values()]
-            errors += [each for each in outcomes + on_nodes if isinstance(each, NSQError)]
-            done = on_nodes.count(True)
+            if nodes and method.startswith(("create", "delete")):
+                send_to(servers.lookupds)
+            done = send_to(nodes)
         if errors:
-            reasons = Text(Text.joined(" | ", errors), f" (done on {done} nsqd)")
+            reasons = Text(Text.joined(" | ", errors), f" (done on {done} nsqd{note})")
             raise IncompleteError(reasons, errors, done)
         if not done:
             kind = method.partition("_")[2]
@@ -207,42 +228,39 @@ class ClusterAdmin:
             raise ServerError(f"no nsqd has {kind} {'/'.join(subject)!r}", code)
         return done
 
-    def _find_servers(self) -> _Servers:
+    def _find_servers(self) -> _Found:
         """Ask every lookupd, and then every node. If no lookupd answers, use the last listing."""
-        found = _Servers([], [], [], [])
-        listed = []
-        named = [candidate.tcp for candidate in self._given if candidate.tcp]
-        named += map(addresses.of_url, self._lookupd_urls)
+        found = _Found([], [], [], [], [])
+        listed: list[_Candidate] = []
+        named = [*self._servers.nsqds, *map(addresses.of_url, self._servers.lookupds)]
         self._resolver.refresh(named, monotonic() + self.timeout)
         given = [member for candidate in self._given for member in self._members(candidate)]
-        for lookupd, listing in _ask_all(self._lookupds(), LookupdAdmin.nodes).items():
+        lookupds = find_lookupds(self._servers, self._resolver)
+        admins = [each.admin(self._servers, self.timeout) for each in lookupds]
+        listings = _ask_all(
+            admins, partial(fetch, servers=self._servers, retirements=Retirements())
+        )
+        faults: dict[str, None] = {}
+        for lookupd, listing in listings.items():
             if isinstance(listing, NSQError):
                 found.lookupd_errors.append(listing)
                 continue
             found.lookupds.append(lookupd)
-            for producer in listing:
-                http = str(self._reachable(producer.http_address))
-                listed.append(_Candidate(self._reachable(producer.tcp_address), http))
+            listed += map(_Candidate, listing.nodes or (), map(str, listing.http_addresses))
+            faults |= dict.fromkeys(map(UNUSABLE_ADDRESS.format, listing.faults))
+        found.unusable.extend(map(ConnectError, faults))
         if found.lookupds:
             self._listed = listed
-            if not listed and not self._given:
-                reason = "lookupd lists no nsqd; see nsqd's --lookupd-tcp-address"
-                found.lookupd_errors.append(ConnectError(reason))
+            if not (listed or faults or self._given):
+                found.lookupd_errors.append(ConnectError(NO_NSQD))
 
-        distinct: dict[str, _Node] = {}  # One node can go by several names.
+        distinct: dict[str, _Nsqd] = {}  # One node can go by several names.
         for candidate, outcome in _ask_all(given + self._listed, self._identify).items():
             if isinstance(outcome, NSQError):
                 found.unreachable.append(NodeStatus(str(candidate.tcp or ""), None, outcome))
             else:
                 distinct.setdefault(outcome.identity, outcome)
         return found._replace(nodes=[*distinct.values()])
-
-    def _lookupds(self) -> list[LookupdAdmin]:
-        return [
-            make_admin(LookupdAdmin, url, member.host, self.timeout, self._lookupd_tls, self._token)
-            for url in self._lookupd_urls
-            for member in self._resolver.members(addresses.of_url(url))
-        ]
 
     def _members(self, candidate: _Candidate) -> list[_Candidate]:
         """Return a candidate for each node, if one name for TCP and HTTP stands for several."""
@@ -251,7 +269,7 @@ class ClusterAdmin:
             return [candidate]
         return [candidate._replace(tcp=each, ip=each.host) for each in self._resolver.members(tcp)]
 
-    def _identify(self, candidate: _Candidate) -> _Node:
+    def _identify(self, candidate: _Candidate) -> _Nsqd:
         try:
             if candidate.is_guess and candidate.tcp and candidate.tcp.is_unix:
                 raise ConnectError("a Unix socket does not show where nsqd's HTTP port is")
@@ -276,11 +294,16 @@ class ClusterAdmin:
                     f"give the HTTP address of nsqd {candidate.tcp} ", Hint.AS_NSQD_HTTP
                 )
             raise
-        return _Node(str(tcp), admin, repr([info.get(key) for key in _IDENTITY]))
+        return _Nsqd(str(tcp), admin, repr([info.get(key) for key in _IDENTITY]))
 
-    def _reachable(self, advertised: str) -> Address:
-        address = addresses.tcp(advertised)
-        return self._map.get(address, address)
+
+def admin_of(settings: Settings, resolver: Resolver) -> ClusterAdmin:
+    """Return a client's admin. With one resolver, both call each node by the same address."""
+    admin, tls = object.__new__(ClusterAdmin), settings.tls
+    admin._set_up(
+        settings.servers, settings.timeout, None if isinstance(tls, bool) else tls, resolver
+    )
+    return admin
 
 
 def _ask_all(servers: Sequence[_S], question: Callable[[_S], _T]) -> dict[_S, _T | NSQError]:

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from simplensq._hints import Text
+from simplensq._http.records import NodeStatus, TopicStats
 from simplensq._net import addresses, resolver, sockets
 from simplensq._runtime.clock import monotonic
 from simplensq._runtime.logs import log
 from simplensq._wire.names import EPHEMERAL, Topics
 from simplensq.admin._cluster import ClusterAdmin
-from simplensq.admin._records import NodeStatus, TopicStats
 from simplensq.errors import BacklogError, NSQError
 
 

@@ -7,12 +7,12 @@ import os
 import shutil
 import ssl
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import simplensq
 from simplensq._runtime import checks
@@ -32,6 +32,15 @@ from simplensq.testing._spy import Spy
 
 _ATTEMPTS = 3
 _Path = str | os.PathLike[str]
+_Options = ParamSpec("_Options")
+_T = TypeVar("_T")
+
+
+def _with_options_of(
+    kind: Callable[_Options, _T],
+) -> Callable[[Callable[..., _T]], Callable[Concatenate[Cluster, _Options], _T]]:
+    """Tell a type checker that a method takes the same arguments as ``kind``."""
+    return lambda method: method
 
 
 class Cluster:
@@ -111,7 +120,8 @@ class Cluster:
     def __repr__(self) -> str:
         return f"<Cluster on {self.backend}: {self._nodes}>"
 
-    def client(self, **options: Any) -> simplensq.Client:
+    @_with_options_of(simplensq.Client)
+    def client(self, nsqd: object = None, **options: object) -> simplensq.Client:
         """Return a ``Client`` of this cluster, which is closed with the cluster.
 
         It uses the lookupds if there are any, and otherwise the nsqds. If the cluster has TLS or
@@ -119,7 +129,7 @@ class Cluster:
         ``Client``, and replace these defaults.
         """
         self._check_open()
-        client = self._new_client(**options)
+        client = self._new_client(**options, **({} if nsqd is None else {"nsqd": nsqd}))
         self._cleanup.callback(client.close)
         return client
 

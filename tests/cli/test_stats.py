@@ -1,8 +1,8 @@
 import json
 
 from simplensq._cli.commands.stats import Report
+from simplensq._http.records import add_up
 from simplensq.admin import ChannelStats, ClusterStats, NodeStatus, Stats, TopicStats
-from simplensq.admin._records import add_up
 from tests.cli.program import both, lookupd, read_until
 from tests.support import direct, eventually, numbered, totals
 from tests.support.stubs import FakeLookupd

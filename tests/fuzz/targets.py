@@ -18,6 +18,7 @@ from simplensq._consumer.in_flight import InFlight
 from simplensq._consumer.ioloop import IOLoop
 from simplensq._consumer.rdy import Allocator
 from simplensq._consumer.retries import REQUEUE_DELAY, Retries
+from simplensq._http import answers
 from simplensq._net import addresses
 from simplensq._net.transport import Transport
 from simplensq._producer.spool_file import Outcome, SpoolFile
@@ -25,7 +26,6 @@ from simplensq._wire import codecs, commands, handshake, names
 from simplensq._wire.stream import Stream
 from simplensq._wire.tls import TLS
 from simplensq.admin import LookupdAdmin, NsqdAdmin
-from simplensq.admin import _answers as answers
 from simplensq.bus import _envelope as envelope
 from simplensq.dead_letters import FORMAT, unwrap
 from tests.embedded.peer import codec

@@ -11,9 +11,9 @@ import re
 from itertools import zip_longest
 from typing import Any, TypeVar
 
+from simplensq._http.records import ChannelStats, ClientStats, Producer, Stats, TopicStats
 from simplensq._net import addresses
 from simplensq._wire import names
-from simplensq.admin._records import ChannelStats, ClientStats, Producer, Stats, TopicStats
 from simplensq.errors import ProtocolError, ServerError
 
 _T = TypeVar("_T")

@@ -8,13 +8,13 @@ import ssl
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from simplensq._http import answers
+from simplensq._http.records import Producer, Stats
 from simplensq._net import addresses
 from simplensq._net.http import Endpoint
 from simplensq._runtime import checks
 from simplensq._runtime.logs import log
 from simplensq._wire import names
-from simplensq.admin import _answers as answers
-from simplensq.admin._records import Producer, Stats
 from simplensq.errors import NSQError, ServerError
 
 _T = TypeVar("_T")
