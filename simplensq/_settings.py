@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from simplensq._hints import Hint
 from simplensq._net import addresses
@@ -21,6 +21,9 @@ Compression = Literal["snappy", "deflate"]
 Strategy = Literal["round_robin", "random", "failover"]
 
 SPOOL_LIMIT = 1 << 30
+TEST_FOLDER = "_SIMPLENSQ_TEST_FOLDER"
+"""``nsq_env`` puts pytest's temporary folder in this variable, so that subprocesses know it too."""
+TEST_SPOOLS = "simplensq-spools"
 
 
 def from_environment(given: Mapping[str, object], has_nsqd: bool = False) -> dict[str, str | None]:
@@ -28,11 +31,22 @@ def from_environment(given: Mapping[str, object], has_nsqd: bool = False) -> dic
     variables = {"auth_secret": "NSQ_AUTH_SECRET", "lookupd_token": "NSQ_LOOKUPD_TOKEN"}
     if not has_nsqd and given.get("nsqd") is None and given.get("lookupd") is None:
         variables |= {"nsqd": "NSQD_TCP_ADDRESSES", "lookupd": "NSQLOOKUPD_HTTP_ADDRESSES"}
-    return {
+    found = {
         option: os.environ.get(variable, "").strip() or None
         for option, variable in variables.items()
         if given.get(option) is None
     }
+    if (folder := os.environ.get(TEST_FOLDER)) and (spool := given.get("spool")) is not None:
+        path = check_spool(cast(str, spool))
+        found["spool"] = path if path.startswith(folder + os.sep) else spool_for_tests(path, folder)
+    return found
+
+
+def spool_for_tests(path: str, folder: str) -> str:
+    """Return the file that takes a real spool's place, so that no message changes cluster."""
+    import hashlib
+
+    return os.path.join(folder, TEST_SPOOLS, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
 
 
 def add_environment(options: dict[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,9 @@ _Options = ParamSpec("_Options")
 _C = TypeVar("_C", bound="Client")
 _State = tuple[Settings, Callable[[Event], object] | None]
 
+_made_from_env: hooks.Registry[Client] = hooks.Registry()
+"""The fixture ``nsq_env`` points these at its cluster."""
+
 _RECONNECT = Backoff()
 _MESSAGE_BACKOFF = Backoff(initial=0.1, maximum=0.1)
 
@@ -225,7 +228,9 @@ class Client:
         counts as unset.
         """
         options.update(from_environment(options, has_nsqd=bool(args)))
-        return cls(*args, **options)
+        client = cls(*args, **options)
+        _made_from_env.add(client)
+        return client
 
     def for_node(self, nsqd: str) -> Client:
         """Return a new client with the same options, for this one node. Close it separately.

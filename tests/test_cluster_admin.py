@@ -4,7 +4,8 @@ import pytest
 
 from simplensq import Client, ServerError
 from simplensq.admin import IncompleteError
-from tests.support import direct, eventually, numbered, totals
+from tests.support import direct, drain, eventually, numbered, totals
+from tests.support.stubs import FakeLookupd, listing
 
 
 @pytest.fixture
@@ -44,6 +45,28 @@ def test_a_node_that_is_down_is_named_and_stops_no_other(cluster, topic):
     assert stats.topic(topic)
     assert [node.health for node in stats.nodes] == ["OK", "unreachable"]
     assert down.http_address in str(*stats.errors)
+
+
+@pytest.mark.parametrize("fault", ["unreachable", "refuses the command"])
+def test_a_topic_that_stays_on_a_node_can_still_be_found(cluster, topic, fault):
+    first, second = cluster.nsqds
+    direct(cluster).publish_many(topic, numbered(10))
+    eventually(lambda: len(cluster.lookupds[0].admin.lookup(topic)) == 2)
+    info = {"version": "1.3.0", "tcp_port": 1}  # That is no answer to a command.
+    with FakeLookupd(info, status=502 if fault == "unreachable" else 200) as proxy:
+        admin = cluster.client(address_map={second.http_address: proxy.address}).admin
+        with pytest.raises(IncompleteError, match="done on 1 nsqd; nsqlookupd still lists"):
+            admin.delete_topic(topic)
+    assert not first.admin.stats(topic).topics
+    assert len(drain(cluster.client(), topic, limit=5)) == 5
+    assert cluster.client().admin.delete_topic(topic) == 1
+    assert topic not in cluster.lookupds[0].admin.topics()
+
+
+def test_a_node_with_an_unusable_address_makes_the_counts_incomplete():
+    with FakeLookupd(listing("no such host:4150")) as lookupd:
+        (error,) = Client(lookupd=lookupd.address).admin.stats().errors
+    assert "address is unusable" in str(error)
 
 
 def test_a_node_that_requires_tls_is_followed_to_its_https_port(make_cluster, topic):

@@ -78,15 +78,22 @@ def nsq_topic(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture
 def nsq_env(
-    nsq_cluster: Cluster, monkeypatch: pytest.MonkeyPatch, _nsq_after_test: ExitStack
+    nsq_cluster: Cluster,
+    monkeypatch: pytest.MonkeyPatch,
+    tmp_path_factory: pytest.TempPathFactory,
+    _nsq_after_test: ExitStack,
 ) -> dict[str, str]:
     """Point ``Client.from_env()`` and the ``simplensq`` command at ``nsq_cluster``.
 
-    This also works for subprocesses. After the test, ``nsq_cluster.reset()`` deletes the topics.
-    The value of the fixture is a dict of the environment variables that it has set.
+    This also works for subprocesses, and for clients that ``from_env`` made before the test. None
+    of them uses its real spool. After the test, ``nsq_cluster.reset()`` deletes the topics.
+    The value of the fixture is a dict of the environment variables that name the cluster.
     """
+    from simplensq.testing._stand_ins import redirect_clients
+
     nsq_cluster._check_not_shared()
     _nsq_after_test.callback(nsq_cluster.reset)
+    redirect_clients(nsq_cluster, tmp_path_factory.getbasetemp(), _nsq_after_test)
     variables = nsq_cluster._environment()
     for name, value in variables.items():
         if value:

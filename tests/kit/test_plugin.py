@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from simplensq._wire import names
+from tests.support import stored
 
 pytest_plugins = ["pytester"]
 
@@ -36,6 +37,63 @@ def test_the_fixtures_work_with_no_setup(pytester, monkeypatch):
     result = pytester.runpytest_subprocess("--nsq-backend=embedded", "-n2")
     result.assert_outcomes(passed=6)
     result.stdout.fnmatch_lines(["nsq backend: embedded"])
+
+
+APP = """
+import simplensq
+nsq = simplensq.Client.from_env(spool="outbox.db", timeout=0.5, client_id="app")
+pipe, admin, bus = nsq.pipeline(), nsq.admin, simplensq.Bus(nsq)
+"""
+TESTS_OF_THE_APP = """
+import subprocess, sys, pytest, simplensq, app
+
+def test_an_outage_goes_to_a_spool_of_the_test(nsq_env, nsq_cluster):
+    nsq_cluster.nsqds[0].stop()
+    app.nsq.publish("t", b"spooled")
+    assert len(app.nsq.spool) == 1
+
+@pytest.mark.parametrize("closes", [False, True, False])
+def test_all_that_it_had_made_follows(nsq_env, nsq_spy, closes):
+    spy = nsq_spy("t")
+    app.nsq.publish("t", b"plain")
+    app.pipe.publish("t", b"piped")
+    app.pipe.flush()
+    app.bus.publish("t", 1)
+    app.nsq.spool.flush()
+    assert spy.wait_for(3) == [b"plain", b"piped", b"1"]
+    assert app.admin.stats().nodes[0].stats.producers[0].client_id == "app"
+    app.pipe.publish("t", b"not flushed")
+    if closes:
+        app.nsq.close()
+
+def test_a_later_import_leaves_the_real_spool_too(nsq_env, tmp_path):
+    subprocess.run([sys.executable, "-c", "import app; app.nsq.spool.flush()"], check=True)
+    assert len(simplensq.Client.from_env(spool="outbox.db").spool) == 0
+    assert tmp_path.name in repr(simplensq.Client.from_env(spool=tmp_path / "s").spool)
+
+def test_afterwards_it_has_its_own_addresses_and_spool(request):
+    assert len(app.nsq.spool) == 1
+    with app.nsq.subscribe("own", "c"), pytest.raises(simplensq.NSQError, match="from before"):
+        request.getfixturevalue("nsq_env")
+    app.pipe.publish("own", b"x")
+    app.nsq.close()
+"""
+
+
+def test_a_client_that_was_made_at_import_does_not_reach_the_cluster_of_the_shell(
+    make_cluster, backend, pytester, monkeypatch
+):
+    cluster = make_cluster(lookupds=0)
+    (real,) = cluster.nsqds
+    real.stop()
+    with cluster.client(spool="outbox.db", timeout=0.02) as nsq:
+        nsq.publish("own", b"waiting for the real cluster")
+    real.start()
+    monkeypatch.setenv("NSQD_TCP_ADDRESSES", real.tcp_address)
+    pytester.makepyfile(app=APP, test_app=TESTS_OF_THE_APP)
+    inner = "embedded" if backend == "compose" else backend
+    pytester.runpytest_subprocess(f"--nsq-backend={inner}").assert_outcomes(passed=6)
+    assert (stored(real, "t"), stored(real, "own")) == (0, 2)
 
 
 def test_a_missing_backend_fails_only_the_tests_that_need_it(pytester, monkeypatch):
