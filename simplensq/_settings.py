@@ -111,6 +111,17 @@ class Settings:
     def lookupds(self) -> tuple[str, ...]:
         return self.servers.lookupds
 
+    def modules_for_publishing(self) -> list[str]:
+        """Return the modules that a publish may have to import."""
+        needs = {
+            "simplensq._http.servers": not self.nsqds,
+            "simplensq._wire.tls": self.tls or self.secret,
+            "ssl": self.tls or self.secret,
+            "snappy": self.identity["snappy"],
+            "sqlite3": self.spool,
+        }
+        return [name for name, is_needed in needs.items() if is_needed]
+
     def describe_lookupds(self) -> str:
         return ", ".join(map(addresses.without_login, self.lookupds))
 

@@ -24,7 +24,7 @@ from simplensq._producer.arguments import (
 from simplensq._producer.batcher import Batcher, unconfirmed_error
 from simplensq._producer.pipeline import Pipeline
 from simplensq._producer.pool import Call, Pool
-from simplensq._runtime import checks, hooks
+from simplensq._runtime import checks, hooks, lazy
 from simplensq._runtime.clock import monotonic
 from simplensq._settings import (
     SPOOL_LIMIT,
@@ -196,6 +196,7 @@ class Client:
         self._consumers: hooks.Registry[Consumer] = hooks.Registry()
         self._pipelines: hooks.Registry[Pipeline] = hooks.Registry()
         self._closed = False
+        self._imports = lazy.ImportsAtExit(dialer.settings.modules_for_publishing())
         self._telemetry: Telemetry | None = None
         if dialer.settings.telemetry:
             from simplensq._telemetry import Telemetry
@@ -270,6 +271,7 @@ class Client:
         """
         hooks.check_fork()
         self._closed = True
+        self._imports.names.clear()
         with ExitStack() as steps:  # Each runs, last first, whatever the others raise.
             steps.callback(self._dialer.events.flush)
             steps.callback(self._pool.close)

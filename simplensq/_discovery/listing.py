@@ -19,7 +19,9 @@ from simplensq._settings import Servers
 from simplensq.errors import NSQError
 
 if TYPE_CHECKING:  # It loads ``requests``, which a client with no lookupd need not wait for.
-    from simplensq._http.servers import LookupdAdmin
+    from simplensq._http import servers as http
+else:
+    http = lazy.Module("simplensq._http.servers")
 
 NO_NSQD = "lookupd lists no nsqd; see nsqd's --lookupd-tcp-address"
 UNUSABLE_ADDRESS = "lookupd lists a node whose address is unusable ({})"
@@ -52,12 +54,9 @@ class Lookupd(NamedTuple):
     url: str
     ip: str
 
-    def admin(self, servers: Servers, timeout: float) -> LookupdAdmin:
-        lazy.import_module("simplensq._http.servers")
-        from simplensq._http.servers import LookupdAdmin, make_admin
-
+    def admin(self, servers: Servers, timeout: float) -> http.LookupdAdmin:
         tls, token = servers.lookupd_tls, servers.lookupd_token
-        return make_admin(LookupdAdmin, self.url, self.ip, timeout, tls, token)
+        return http.make_admin(http.LookupdAdmin, self.url, self.ip, timeout, tls, token)
 
 
 def find_lookupds(servers: Servers, resolver: Resolver) -> list[Lookupd]:
@@ -70,7 +69,7 @@ def find_lookupds(servers: Servers, resolver: Resolver) -> list[Lookupd]:
 
 
 def fetch(
-    lookupd: LookupdAdmin,
+    lookupd: http.LookupdAdmin,
     servers: Servers,
     retirements: Retirements,
     topics: Collection[str] | None = None,

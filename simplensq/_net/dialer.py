@@ -23,7 +23,9 @@ from simplensq.events import Events
 if TYPE_CHECKING:
     import ssl
 
-    from simplensq._wire.tls import TLS
+    from simplensq._wire import tls as wire_tls
+else:
+    ssl, wire_tls = lazy.Module("ssl"), lazy.Module("simplensq._wire.tls")
 
 FAILURES = (OSError, EOFError, NSQError)
 """What using a connection can raise. :meth:`Dialer.diagnose` explains each."""
@@ -177,20 +179,15 @@ class Dialer:
             raise
         return connection
 
-    def _tls(self, address: Address) -> TLS | None:
+    def _tls(self, address: Address) -> wire_tls.TLS | None:
         wanted = self.settings.tls
         if not wanted and address not in self._needs_tls:
             return None
-        lazy.import_module("simplensq._wire.tls")
-        import ssl
-
-        from simplensq._wire.tls import TLS
-
         name = self.resolver.name(address)
         if isinstance(wanted, ssl.SSLContext):
-            return TLS(wanted, name)
+            return wire_tls.TLS(wanted, name)
         self._system_context = self._system_context or ssl.create_default_context()
-        return TLS(self._system_context, name)
+        return wire_tls.TLS(self._system_context, name)
 
     def _describe(self, address: Address, error: Exception) -> str:
         discovered = address not in self.resolver.members(*self.settings.nsqds)

@@ -25,7 +25,9 @@ def find_routes(address: Address, deadline: float) -> list[Route]:
     if (family := addresses.family(address.host)) is not None:
         return [(family, tuple(address))]
     # getaddrinfo has no timeout, so it runs on a thread that can be left behind.
-    look_up = partial(socket.getaddrinfo, *address, 0, socket.SOCK_STREAM)
+    # For a ``str`` it imports a codec, which Python cannot do once it has begun to exit.
+    host = address.host.encode() if sys.is_finalizing() and address.host.isascii() else address.host
+    look_up = partial(socket.getaddrinfo, host, address.port, 0, socket.SOCK_STREAM)
     try:
         found = tasks.call_with_deadline("resolver", look_up, deadline)
     except Empty:

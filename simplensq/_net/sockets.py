@@ -10,6 +10,10 @@ from typing import Any
 from simplensq._net import addresses
 from simplensq._runtime.clock import monotonic
 
+if sys.platform == "linux":
+    import fcntl
+    import termios
+
 Route = tuple[int, Any]
 """An address family, and a socket address in it."""
 
@@ -36,9 +40,6 @@ def unacknowledged(sock: socket.socket) -> int:
     """Return how many of the bytes sent the other side has yet to take, or 0 if that is unknown."""
     if sys.platform != "linux":
         return 0
-    import fcntl
-    import termios
-
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 

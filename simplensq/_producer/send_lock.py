@@ -20,10 +20,9 @@ if sys.platform == "win32":
         except OSError as error:  # The errno for a lock that is held depends on the C runtime.
             raise BlockingIOError(*error.args) from error
 else:
+    import fcntl
 
     def _set_lock(descriptor: int, is_locked: bool) -> None:
-        import fcntl
-
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN)
 
 

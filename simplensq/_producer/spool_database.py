@@ -27,7 +27,10 @@ from simplensq.backoff import chance
 from simplensq.errors import SpoolError
 
 if TYPE_CHECKING:
+    import sqlite3
     from sqlite3 import Connection
+else:
+    sqlite3 = lazy.Module("sqlite3")
 
 _T = TypeVar("_T")
 
@@ -180,7 +183,6 @@ class Database:
             lazy.import_module("sqlite3")
         except ImportError as error:
             raise self.error(f"this Python has no sqlite3 module ({error})") from error
-        import sqlite3
 
         with _access.lock, self.explained():
             try:
@@ -219,7 +221,6 @@ class Database:
 
     def _is_spool(self, database: Connection) -> bool:
         """Tell a spool from a file that has yet to become one, and refuse anything else."""
-        import sqlite3
 
         # With the first of these, SQLite reads the header even of a file that was cut short.
         database.executescript("PRAGMA writable_schema = ON; BEGIN")

@@ -22,12 +22,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from simplensq._hints import Hint, Text
 from simplensq._producer import spool_salvage
 from simplensq._producer.spool_database import APPLICATION_ID, FORMAT, Damaged, Database, DiskFull
+from simplensq._runtime import lazy
 from simplensq._runtime.clock import monotonic
 from simplensq._wire import commands
 from simplensq.errors import SpoolError
 
 if TYPE_CHECKING:
+    import sqlite3
     from sqlite3 import Connection
+else:
+    sqlite3 = lazy.Module("sqlite3")
 
 _T = TypeVar("_T")
 
@@ -196,7 +200,6 @@ class SpoolFile:
         """
 
         def read_and_rehearse(count: int, database: Connection) -> list[Stored]:
-            import sqlite3
 
             rows = _read(database, "waiting", except_for=except_for, count=count)
             if not all(_delete(database, "waiting", stored) for stored in rows):
@@ -318,7 +321,6 @@ def _last_id(database: Connection, table: str) -> int:
 
 
 def _status(database: Connection) -> SpoolStatus:
-    import sqlite3
 
     reason = "SELECT reason FROM refused ORDER BY id DESC LIMIT 1"
     found = database.execute(f"SELECT waiting, refused, size, ({reason}) FROM totals").fetchone()
@@ -356,7 +358,6 @@ def _read(
     except_for: Collection[str | int] = (),
     count: int | None = None,
 ) -> list[Stored]:
-    import sqlite3
 
     def parse(fields: tuple[Any, ...]) -> Stored:
         if stored := _parse(fields):

@@ -14,10 +14,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from simplensq._producer.spool_database import Damaged, Database
+from simplensq._runtime import lazy
 from simplensq._runtime.logs import log
 
 if TYPE_CHECKING:
+    import sqlite3
     from sqlite3 import Connection
+else:
+    sqlite3 = lazy.Module("sqlite3")
 
 _UNREAD, _READ = ".salvaging-", ".damaged-"
 LAST_ID = 2**63 - 1
@@ -99,7 +103,6 @@ def _ids_to_try(after: int, latest: int) -> list[int]:
 
 @contextmanager
 def _passing_over_damage() -> Iterator[None]:
-    import sqlite3
 
     try:
         yield

@@ -26,9 +26,9 @@ def seconds(name: str, value: float, *, least: float = 0.0) -> float:
 def delay(name: str, value: float | timedelta) -> float:
     """Return the seconds of a delay that is given as a number or a ``timedelta``."""
     if not isinstance(value, int | float):
-        from datetime import timedelta
-
-        instance(name, value, timedelta, "a number of seconds or a timedelta")
+        if not hasattr(value, "total_seconds"):  # Importing ``datetime`` would fail at exit.
+            kind = type(value).__name__
+            raise TypeError(f"{name} must be a number of seconds or a timedelta, not {kind}")
         value = value.total_seconds()
     return seconds(name, value)
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
 import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 from queue import Empty
 from types import ModuleType
 
+from simplensq._runtime import hooks
 from simplensq._runtime.clock import monotonic
 from simplensq._runtime.tasks import call_with_deadline
 
@@ -28,6 +31,34 @@ def export(package: str, modules: Mapping[str, str]) -> None:
 
     # help() and tab completion list what dir() returns.
     namespace.update(__getattr__=load, __dir__=lambda: sorted({*namespace, *modules}))
+
+
+class Module:
+    """Stands for a module, and imports it when one of its names is first used.
+
+    An ``import`` in a function fails once Python has begun to exit, even if the module is loaded.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> object:
+        return getattr(import_module(self._name), attribute)
+
+
+class ImportsAtExit:
+    """Loads modules while that is still possible, for a ``__del__`` that may come later."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        hooks.close_at_exit(self)
+
+    def close(self) -> None:
+        for name in self.names:
+            import_module(name)
+        if self.names:  # ``ssl`` and ``urllib3`` use these two, and the first use of each imports.
+            codecs.lookup("idna")
+            weakref.finalize(self, int).detach()
 
 
 @cache

@@ -39,9 +39,8 @@ def _logger() -> Logger:
 
 @cache
 def _logger_without_handlers() -> Logger:
-    import logging
-
-    return logging.Logger("simplensq", logging.WARNING)
+    logger: Logger = lazy.import_module("logging").Logger("simplensq", "WARNING")
+    return logger
 
 
 class _LazyLogger:
@@ -49,11 +48,18 @@ class _LazyLogger:
         if method in ("debug", "info") and not hasattr(sys.modules.get("logging"), "shutdown"):
             return _ignore  # The program has not imported logging, or not yet all of it.
         is_nested = hosts.is_in_log_handler()
-        return getattr(_logger_without_handlers() if is_nested else _logger(), method)
+        try:
+            return getattr(_logger_without_handlers() if is_nested else _logger(), method)
+        except ImportError:  # Python is exiting.
+            return _print
 
 
 def _ignore(*args: object, **options: object) -> None:
     pass
+
+
+def _print(template: str, *args: object, **options: object) -> None:
+    print(template % args if args else template, file=sys.stderr)
 
 
 log = cast("Logger", _LazyLogger())

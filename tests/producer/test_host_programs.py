@@ -103,6 +103,34 @@ def test_publishing_needs_no_thread(make_cluster, topic):
     assert stored(cluster.nsqds[0], topic) == 3
 
 
+@pytest.mark.one_backend
+def test_a_finalizer_may_be_the_first_to_publish_as_python_exits(
+    make_cluster, topic, path, nowhere
+):
+    cluster = make_cluster(tls=True)
+    source = """
+        import datetime, ssl, sys, simplensq
+        nsqd, lookupd, ca, nowhere, path, topic = sys.argv[1:]
+        class Reporter:
+            def __init__(self, *args, **options):
+                self.nsq = simplensq.Client(*args, **options)
+            def __del__(self):
+                self.nsq.publish(topic, "one", delay=datetime.timedelta(milliseconds=1))
+                self.nsq.publish_many(topic, iter(["two"]))
+        reporter = Reporter(%s)
+    """
+    nsqd = cluster.nsqds[0].tcp_address.replace("127.0.0.1", "localhost")
+    arguments = nsqd, cluster.lookupds[0].http_address, cluster.ca_file, nowhere, path, topic
+    for options in (
+        "nsqd",
+        "lookupd=lookupd, compression='snappy'",
+        "nsqd, tls=ssl.create_default_context(cafile=ca)",
+        "nowhere, spool=path, timeout=0.02",
+    ):
+        output_of(python(source % options, *arguments))
+    assert (stored(cluster.nsqds[0], topic), len(Client(spool=path).spool)) == (6, 2)
+
+
 def test_gevent_may_patch_after_the_client_is_made(make_cluster, topic):
     cluster = make_cluster(lookupds=0)
     source = """
