@@ -307,7 +307,7 @@ class Client:
         call, spool = Call(timeout, topic), self._spool
         if spool is not None and (outage := spool.outage()):
             with suppress(SpoolError):
-                spool.keep(topic, delay, [[body]], outage, call.deadline - timeout / 2)
+                spool.keep(topic, [(delay, [body])], outage, call.deadline - timeout / 2)
                 return None
             call = Call(timeout / 2, topic)  # The nodes get the other half of the time.
         try:
@@ -317,7 +317,7 @@ class Client:
                 if spool is None or call.is_refused:
                     raise
                 waited = monotonic() - (call.deadline - call.timeout)
-                spool.keep(topic, max(delay - waited, 0), [[body]], error, call.deadline)
+                spool.keep(topic, [(max(delay - waited, 0), [body])], error, call.deadline)
                 return None
         except NSQError as error:
             raise unconfirmed_error(error, 0, [(topic, body)]) from error

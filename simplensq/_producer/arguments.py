@@ -28,6 +28,8 @@ def _checked_topic(topic: str) -> str:
 
 
 def check_delay(delay: float | timedelta) -> float:
+    if (type(delay) is int or type(delay) is float) and 0 <= delay <= checks.LONGEST:
+        return delay
     return 0 if delay == 0 else checks.delay("delay", delay)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from simplensq._hints import Text
@@ -27,9 +28,7 @@ _SPOOLED_AT_ONCE = 8  # Rows in one transaction.
 _WINDOW_SIZE = 1 << 22  # Bytes sent and not yet confirmed.
 _LEAST_SIZE = 256  # A message counts for at least so many bytes, as each costs nsqd some time.
 _BATCHES_IN_TIMEOUT = 16  # Batches are sized so that this many are confirmed within the timeout.
-_SMALL_BATCHES = (
-    4  # Replies are read whenever this many are due, until batches are at their largest.
-)
+_SMALL_BATCHES = 4  # Until batches are at their largest, replies are read when so many are due.
 
 OnOutcome = Callable[[str, int, Address | NSQError], object]
 """It is called with a topic, a count of messages, and their node or their error."""
@@ -43,8 +42,7 @@ class Store(Protocol):
     def keep(
         self,
         topic: str,
-        delay: float,
-        batches: Sequence[Sequence[bytes]],
+        batches: Sequence[tuple[float, Sequence[bytes]]],
         cause: NSQError,
         deadline: float,
     ) -> None: ...
@@ -61,15 +59,33 @@ def unconfirmed_error(
 
 
 class _Batch(NamedTuple):
-    """What one command carries."""
+    """Messages for one topic: one MPUB or, as that takes no delay, a DPUB for each."""
 
     topic: str
-    delay: float
+    delays: Sequence[float]
+    """One for each body, or none at all."""
     bodies: Sequence[bytes]
 
+    @property
+    def command_count(self) -> int:
+        return len(self.delays) or 1
+
+    def part(self, start: int, end: int | None = None) -> _Batch:
+        return _Batch(self.topic, self.delays[start:end], self.bodies[start:end])
+
+    def delay_at(self, index: int) -> float:
+        return self.delays[index] if self.delays else 0
+
+    def end_of_delay(self, start: int, end: int) -> int:
+        """Return how far, up to ``end``, the messages have the same delay as that at ``start``."""
+        indexes = range(start, min(end, len(self.delays)))
+        return next((i for i in indexes if self.delays[i] != self.delays[start]), end)
+
     def encode(self) -> bytes:
+        if self.delays:
+            return commands.dpubs(self.topic, self.delays, self.bodies)
         if len(self.bodies) == 1:
-            return commands.pub(self.topic, self.bodies[0], self.delay)
+            return commands.pub(self.topic, self.bodies[0])
         return commands.mpub(self.topic, self.bodies)
 
 
@@ -116,13 +132,17 @@ class Batcher:
         self.confirmed = 0
         self._forget_failures()
 
-    def send(self, topic: str, delay: float, bodies: Sequence[bytes]) -> None:
-        """Send ``bodies``, waiting for replies only to keep within the window."""
+    def send(self, topic: str, delay: float | list[float], bodies: Sequence[bytes]) -> None:
+        """Send ``bodies``, waiting for replies only to keep within the window.
+
+        :param delay: One for them all, or one for each.
+        """
+        delays = delay if isinstance(delay, list) else [delay] * len(bodies) if delay else []
         if not self._pending:
             self._note_progress()
         if bodies:
             self._turns_left = 0
-            self._queue.append((_Batch(topic, delay, bodies), 0))
+            self._queue.append((_Batch(topic, delays, bodies), 0))
         self._send_queue()
 
     def drain(self) -> None:
@@ -175,65 +195,78 @@ class Batcher:
     def _send_next(self) -> None:
         """Cut one batch from the front of the queue, and write it to the node whose turn it is."""
         whole, start = self._queue.popleft()
-        topic, delay, bodies = whole
         if not (connection := self._lease(whole, start)):
             return
         self._connections[connection.address] = connection
         if self._is_retrying:
             connection.batch_size = 0
-        most = 1 if delay else self._choose_count(len(bodies) - start, connection)
-        size = min(connection.batch_size, self._pool.max_batch_size)
-        some, largest = _cut(bodies[start : start + most], size)
-        batch = _Batch(topic, delay, some)
+        batch, largest = self._next_batch(whole, start, connection)
         command = batch.encode()
-        if connection.is_unusual(largest, len(command)):
+        if connection.is_unusual(largest, largest if batch.delays else len(command)):
             place = len(self._queue)
             while connection in self._pending:
                 self._advance(connection)
             if connection.closed or len(self._queue) > place:  # Earlier batches have failed.
                 self._queue.insert(len(self._queue) - place, (whole, start))
                 return
-        if (start := start + len(batch.bodies)) < len(bodies):
-            self._queue.appendleft((whole, start))
+        self._put_back(whole, start + len(batch.bodies))
 
         sent = _Sent(batch, max(len(command), _LEAST_SIZE * len(batch.bodies)))
         self._pending.setdefault(connection, deque()).append(sent)
         self._pending_size += sent.size
-        connection.start(command, monotonic())
+        connection.start(command, monotonic(), batch.command_count)
         while connection.output and not connection.closed:
             self._advance(connection)
         is_growing = connection.batch_size < self._pool.max_batch_size
-        if (
-            is_growing
-            and connection in self._pending
-            and not connection.unconfirmed % _SMALL_BATCHES
-        ):
+        if is_growing and (due := self._pending.get(connection)) and not len(due) % _SMALL_BATCHES:
             self._attend(connection, connection.poll)
 
+    def _next_batch(
+        self, whole: _Batch, start: int, connection: PubConnection
+    ) -> tuple[_Batch, int]:
+        """Return the messages from ``start`` on that go in one write, and the largest size."""
+        end = start + self._choose_count(len(whole.bodies) - start, connection)
+        if self._refusals:  # Each delay must be compared with them.
+            end = whole.end_of_delay(start, end)
+        size = min(connection.batch_size, self._pool.max_batch_size)
+        bodies, largest = _cut(whole.bodies[start:end], size)
+        if whole.delays and largest > (usual := max(connection.usual_body, len(bodies[0]))):
+            # An unusual body comes first in its write, so that no reply is due before it.
+            bodies = list(takewhile(lambda body: len(body) <= usual, bodies))
+            largest = max(map(len, bodies))
+        return _Batch(whole.topic, whole.delays[start : start + len(bodies)], bodies), largest
+
     def _lease(self, whole: _Batch, start: int) -> PubConnection | None:
-        """Return a connection for the bodies from ``start`` on, or else spool or fail them all."""
-        topic, delay, bodies = whole
-        spool, refusal = self._spool, self._refusals.get((topic, delay))
-        if error := refusal or self._outage:
-            self._record(whole._replace(bodies=bodies[start:]), error, is_refusal=bool(refusal))
+        """Return a connection for the bodies from ``start`` on, or else spool or fail some."""
+        spool, count = self._spool, len(whole.bodies)
+        if refusal := self._refusals.get((whole.topic, whole.delay_at(start))):
+            self._record(whole.part(start, end := whole.end_of_delay(start, count)), refusal)
+            self._put_back(whole, end)
+            return None
+        if self._outage:
+            self._record(whole.part(start), self._outage, is_refusal=False)
             return None
         if spool is not None and (outage := spool.outage()):
             self._call = Call(self._timeout / 2)
-            if (rest := self._keep(spool, whole, start, outage)[0]) < len(bodies):
+            if (rest := self._keep(spool, whole, start, outage)[0]) < count:
                 self._call = Call(self._timeout / 2)  # The nodes get the other half of the time.
-                self._queue.appendleft((whole, rest))
+                self._put_back(whole, rest)
             return None
         try:
-            self._call.topic = topic
+            self._call.topic = whole.topic
             return self._pool.lease(self._call, self._connections)
         except NSQError as cause:
             error = cause
         if spool is not None:
             start, error = self._keep(spool, whole, start, error)
-        if start < len(bodies):
+        if start < count:
             self._outage = None if is_tombstone(error) else error
-            self._record(whole._replace(bodies=bodies[start:]), error, is_refusal=False)
+            self._record(whole.part(start), error, is_refusal=False)
         return None
+
+    def _put_back(self, whole: _Batch, start: int) -> None:
+        if start < len(whole.bodies):
+            self._queue.appendleft((whole, start))
 
     def _choose_count(self, left: int, connection: PubConnection) -> int:
         """Return the most messages for the next batch, so that each node gets as many in turn."""
@@ -272,12 +305,18 @@ class Batcher:
 
     def _count_confirmed(self, connection: PubConnection) -> None:
         pending, size = self._pending[connection], 0
-        while len(pending) > connection.unconfirmed:
-            sent = pending.popleft()
-            size += sent.size
-            self.confirmed += len(sent.batch.bodies)
+        replies = connection.take_replies()
+        while replies:
+            batch, batch_size = pending.popleft()
+            if replies < batch.command_count:
+                share = batch_size * replies // batch.command_count
+                pending.appendleft(_Sent(batch.part(replies), batch_size - share))
+                batch, batch_size = batch.part(0, replies), share
+            replies -= batch.command_count
+            size += batch_size
+            self.confirmed += len(batch.bodies)
             if self._on_outcome:
-                self._on_outcome(sent.batch.topic, len(sent.batch.bodies), connection.address)
+                self._on_outcome(batch.topic, len(batch.bodies), connection.address)
         if size:
             self._pending_size -= size
             connection.size_batches(size, self._timeout / _BATCHES_IN_TIMEOUT)
@@ -288,16 +327,19 @@ class Batcher:
             del self._pending[connection]
 
     def _lose(self, connection: PubConnection, error: Exception) -> None:
-        """Queue a failed connection's batches again. A refusal is about the first of them."""
-        pending = self._pending.pop(connection)
+        """Queue a failed connection's batches again. A refusal is about its first command."""
         del self._connections[connection.address]
+        if not (pending := self._pending.pop(connection, None)):  # It replied once too often.
+            return connection.close()
         self._pending_size -= sum(sent.size for sent in pending)
-        first = pending[0].batch
+        oldest = pending[0].batch
+        first = oldest.part(0, 1) if oldest.delays else oldest
         self._queue.extendleft((sent.batch, 0) for sent in reversed(pending))
         try:
             self._pool.discard(connection, error, self._call, first.encode())
         except NSQError as refusal:
             self._queue.popleft()
+            self._put_back(oldest, len(first.bodies))
             self._note_progress()  # A refusal shows that the node is working.
             self._split_and_retry(first, refusal)
         else:
@@ -306,7 +348,9 @@ class Batcher:
     def _split_and_retry(self, batch: _Batch, error: NSQError) -> None:
         """Publish whatever part of a failed batch is not itself at fault."""
         if not isinstance(error, ServerError) or error.code not in ("E_BAD_BODY", "E_BAD_MESSAGE"):
-            self._refusals[batch.topic, batch.delay] = error  # Others like it would repeat it.
+            self._refusals[batch.topic, batch.delay_at(0)] = (
+                error  # Others like it would repeat it.
+            )
             return self._record(batch, error)
         bodies, limit = batch.bodies, error.limit
         good = [body for body in bodies if limit is None or len(body) <= limit]
@@ -326,15 +370,16 @@ class Batcher:
         self, spool: Store, whole: _Batch, start: int, cause: NSQError
     ) -> tuple[int, NSQError]:
         """Spool the bodies from ``start`` on. Return how far that got, and why no further."""
-        topic, delay, bodies = whole
+        bodies = whole.bodies
         while start < len(bodies):
-            rows: list[Sequence[bytes]] = []
+            rows: list[tuple[float, Sequence[bytes]]] = []
             end = start
             while end < len(bodies) and len(rows) < _SPOOLED_AT_ONCE:
-                rows.append(_cut(bodies[end : end + _MAX_BATCH_COUNT], _SPOOLED_ROW)[0])
-                end += len(rows[-1])
+                alike = bodies[end : whole.end_of_delay(end, end + _MAX_BATCH_COUNT)]
+                rows.append((whole.delay_at(end), _cut(alike, _SPOOLED_ROW)[0]))
+                end += len(rows[-1][1])
             try:
-                spool.keep(topic, delay, rows, cause, self._call.deadline)
+                spool.keep(whole.topic, rows, cause, self._call.deadline)
             except NSQError as error:
                 return start, error
             self.confirmed += end - start

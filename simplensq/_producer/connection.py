@@ -18,7 +18,8 @@ from simplensq.errors import AuthError, NSQError, ProtocolError, ServerError, TL
 TICK = 0.05
 """The most seconds that one read or write blocks. Changing that each time costs a system call."""
 
-_READ_SIZE = 448  # Replies are short, and Python allocates fastest below 512 bytes.
+_READ_SIZE = 448  # A reply is short, and Python allocates fastest below 512 bytes.
+_LONG_READ_SIZE = 4000  # That is a whole number of OKs, which then need no parsing.
 _FIRST_BATCH = 1 << 12  # Bytes. That is an eighth of a second at 256 kbit/s.
 _BATCH_GROWTH = 4
 _SMALL = 512.0  # Bytes that no nsqd is expected to refuse.
@@ -38,20 +39,27 @@ class PubConnection:
         """What the socket has yet to take."""
         self.unconfirmed = 0
         """The commands whose replies are due."""
+        self._uncounted = 0
         self.batch_size = _FIRST_BATCH
         """The bytes that it has shown to get confirmed in a small part of the timeout."""
-        self._usual_body = self._usual_command = _SMALL
+        self.usual_body = self._usual_command = _SMALL
         self.progress_at = monotonic()
         self._waiting_since = self.progress_at
         self._last_wait = 0.0
         transport.socket.settimeout(TICK)
 
-    def start(self, command: bytes, now: float) -> None:
-        """Take a command. The output of the one before must have gone."""
+    def start(self, command: bytes, now: float, count: int = 1) -> None:
+        """Take a command, or ``count`` of them joined. The output before it must have gone."""
         self.output = self._transport.stream.encode(command)
         if not self.unconfirmed:
             self.progress_at = self._waiting_since = now
-        self.unconfirmed += 1
+        self.unconfirmed += count
+        self._uncounted += count
+
+    def take_replies(self) -> int:
+        """Return how many commands from ``start`` have been confirmed since the last call."""
+        count, self._uncounted = self._uncounted - self.unconfirmed, self.unconfirmed
+        return count
 
     def is_unusual(self, body_size: int, command_size: int) -> bool:
         """Tell whether a command should wait for the replies that are due, and note its sizes.
@@ -60,10 +68,10 @@ class PubConnection:
         Its limit on a whole batch is seldom low, so that is not worth a long round trip.
         """
         is_near = self._transport.round_trip < TICK
-        if body_size <= self._usual_body and not (is_near and command_size > self._usual_command):
+        if body_size <= self.usual_body and not (is_near and command_size > self._usual_command):
             return False
-        if body_size > self._usual_body:
-            self._usual_body = body_size * _MARGIN
+        if body_size > self.usual_body:
+            self.usual_body = body_size * _MARGIN
         self._usual_command = max(self._usual_command, command_size * _MARGIN)
         return True
 
@@ -103,7 +111,8 @@ class PubConnection:
 
     def exchange(self, command: bytes, now: float, patience: float, deadline: float) -> None:
         """Send a command, and raise unless nsqd has confirmed it by the deadline."""
-        self.start(command, now)
+        self.output, self.unconfirmed = self._transport.stream.encode(command), 1
+        self.progress_at = self._waiting_since = now
         try:  # One write and one read are nearly always enough.
             self._write()
             if not self.output:
@@ -155,17 +164,21 @@ class PubConnection:
 
     def _read(self) -> None:
         stream, due = self._transport.stream, self.unconfirmed
-        reply = stream.reply() or stream.reply(self._transport.receive(_READ_SIZE))
-        while reply is not None:
+        data = self._transport.receive(_READ_SIZE if due == 1 else _LONG_READ_SIZE)
+        if 0 < (count := stream.count_oks(data)) <= due - bool(self.output):
+            self.unconfirmed, self.is_reused = due - count, True
+        else:
+            self._parse(data)
+        if self.unconfirmed < due:
+            self.progress_at = now = monotonic()
+            self._last_wait, self._waiting_since = now - self._waiting_since, now
+
+    def _parse(self, data: bytes) -> None:
+        while (reply := self._transport.stream.reply(data)) is not None:
             if reply.is_error:
                 raise refusals.explain(reply.text)
             if reply.text != frames.OK:
                 raise ProtocolError(f"it said {reply.text[:40]!r} where nsqd says OK")
-            if self.output and self.unconfirmed == 1:
+            if self.unconfirmed <= bool(self.output):
                 raise ProtocolError("it said OK to a command that had not been sent yet")
-            self.is_reused = True
-            self.unconfirmed -= 1
-            reply = stream.reply() if self.unconfirmed else None
-        if self.unconfirmed < due:
-            self.progress_at = now = monotonic()
-            self._last_wait, self._waiting_since = now - self._waiting_since, now
+            self.unconfirmed, self.is_reused, data = self.unconfirmed - 1, True, b""

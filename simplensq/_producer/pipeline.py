@@ -26,8 +26,6 @@ _OVERHEAD = 40  # What a buffered message costs besides its body.
 if TYPE_CHECKING:
     from datetime import timedelta
 
-_Route = tuple[str, float]  # A topic and a delay.
-
 
 class _Request(NamedTuple):
     flush: bool
@@ -50,9 +48,9 @@ class Pipeline:
     def after_fork(self) -> None:
         """:meta private:"""
         # Callers only append to these, and the thread only removes from their fronts.
-        self._buffer: list[tuple[_Route, bytes]] = []
-        self._bulk: list[bytes] = []  # For publish_many, whose bodies all have one route.
-        self._bulk_route: _Route = ("", 0)
+        self._buffer: list[tuple[str, float, bytes]] = []
+        self._bulk: list[bytes] = []  # For publish_many, whose bodies all have one topic and delay.
+        self._bulk_route: tuple[str, float] = ("", 0)
         self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._size = 0
         self._running = False
@@ -89,8 +87,7 @@ class Pipeline:
         called to raise the :class:`PublishError`.
         """
         hooks.check_fork()
-        route, body = (check_topic(topic), check_delay(delay)), check_body(body)
-        self._buffer.append((route, body))
+        self._buffer.append((check_topic(topic), check_delay(delay), body := check_body(body)))
         self._size += len(body) + _OVERHEAD
         if self._size >= _BUFFER_SIZE or self._batcher.cause or not self._running:
             self._hand_over(self._size >= _BUFFER_SIZE)
@@ -184,7 +181,7 @@ class Pipeline:
     def _serve(self, request: _Request | None) -> None:
         failure = None
         try:
-            for (topic, delay), bodies in self._take().items():
+            for topic, delay, bodies in self._take():
                 self._batcher.send(topic, delay, bodies)
             if request is None or request.flush:
                 self._batcher.drain()
@@ -198,14 +195,19 @@ class Pipeline:
         if request:
             request.done.put(None)
 
-    def _take(self) -> dict[_Route, list[bytes]]:
+    def _take(self) -> list[tuple[str, float | list[float], list[bytes]]]:
+        """Return the buffered messages of each topic: those with no delay, and those with one."""
         self._size = 0
-        pairs, bulk = self._buffer[:], self._bulk[:]
-        del self._buffer[: len(pairs)], self._bulk[: len(bulk)]
-        routes = defaultdict(list, {self._bulk_route: bulk})
-        for route, body in pairs:
-            routes[route].append(body)
-        return routes
+        messages, bulk = self._buffer[:], self._bulk[:]
+        del self._buffer[: len(messages)], self._bulk[: len(bulk)]
+        groups: dict[tuple[str, bool], tuple[list[float], list[bytes]]]
+        groups = defaultdict(lambda: ([], []))
+        for topic, delay, body in messages:
+            delays, bodies = groups[topic, not delay]
+            bodies.append(body)
+            if delay:
+                delays.append(delay)
+        return [(*self._bulk_route, bulk), *((key[0], *group) for key, group in groups.items())]
 
     def _stop_if_idle(self) -> bool:
         self._running = False  # This comes first, so that any new work starts a thread.

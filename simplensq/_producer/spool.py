@@ -151,20 +151,22 @@ class Spool:
     def keep(
         self,
         topic: str,
-        delay: float,
-        batches: Sequence[Sequence[bytes]],
+        batches: Sequence[tuple[float, Sequence[bytes]]],
         cause: NSQError,
         deadline: float,
     ) -> None:
         """Return once the messages are on disk, or raise :class:`SpoolError` and keep none.
 
+        Each batch is a delay and its bodies.
+
         :meta private:
         """
         if self._pool.is_closed:
             raise cause
-        due = time.time() + delay if delay else 0
+        now = time.time()
+        rows = [Row.of(topic, now + delay if delay else 0, bodies) for delay, bodies in batches]
         try:
-            self._file.append([Row.of(topic, due, bodies) for bodies in batches], deadline)
+            self._file.append(rows, deadline)
         except SpoolError as error:
             self._outage = None  # With nowhere else to put messages, callers must try the nodes.
             raise SpoolError(Text(error, "; it was needed because of ", cause)) from error
@@ -314,9 +316,10 @@ def _outcomes(
     """Yield what is left of each row that has changed. Each row comes with its delay and bodies."""
     # Each failed message has the reason why it was refused, or None if it must keep waiting.
     failed: dict[tuple[str, float, bytes], list[str | None]] = defaultdict(list)
-    for (topic, delay, bodies), error, is_refusal in failures:
-        for body in bodies:
-            failed[topic, delay, body].append(str(error) if is_refusal else None)
+    for batch, error, is_refusal in failures:
+        for index, body in enumerate(batch.bodies):
+            reason = str(error) if is_refusal else None
+            failed[batch.topic, batch.delay_at(index), body].append(reason)
     for stored, delay, bodies_or_none in rows:
         if bodies_or_none is None:
             yield Outcome(stored, None, [("its record in the spool is damaged", stored.row)])

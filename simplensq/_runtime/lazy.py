@@ -18,6 +18,7 @@ from simplensq._runtime.clock import monotonic
 from simplensq._runtime.tasks import call_with_deadline
 
 _IMPORT_TIMEOUT = 5.0  # Seconds after which the other thread must be waiting for the main thread.
+_kept: dict[str, ModuleType] = {}
 
 
 def export(package: str, modules: Mapping[str, str]) -> None:
@@ -59,6 +60,15 @@ class ImportsAtExit:
         if self.names:  # ``ssl`` and ``urllib3`` use these two, and the first use of each imports.
             codecs.lookup("idna")
             weakref.finalize(self, int).detach()
+            _kept.update(
+                each for each in sys.modules.copy().items() if each[0].startswith("urllib3")
+            )
+
+
+def restore_urllib3() -> None:
+    """Let urllib3 import its own modules, as it does for each request, while Python exits."""
+    if sys.is_finalizing():
+        sys.modules.update(_kept)
 
 
 @cache

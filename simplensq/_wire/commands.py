@@ -50,6 +50,13 @@ def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
     return b"".join((line.encode(), _known_length(len(body)), body))
 
 
+def dpubs(topic: str, delays: Sequence[float], bodies: Sequence[bytes]) -> bytes:
+    template, pairs = b"DPUB %b %%d\n%%b%%b" % topic.encode(), zip(delays, bodies, strict=True)
+    return b"".join(
+        [template % (round(delay * 1000), _known_length(len(body)), body) for delay, body in pairs]
+    )
+
+
 def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
     packed = length_prefixed(bodies)
     header = _length(4 + len(packed)) + _length(len(bodies))

@@ -10,7 +10,6 @@ from simplensq._wire.frames import MAX_REPLY, Frames, Parser, Reply
 from simplensq.errors import ProtocolError
 
 _OK_FRAME = b"\0\0\0\6\0\0\0\0OK"
-_OK_REPLY = Reply(False, b"OK")
 
 
 class Stream:
@@ -46,13 +45,13 @@ class Stream:
             self._parser.feed(piece)
             yield self._parser.frames()
 
+    def count_oks(self, data: bytes) -> int:
+        """Return how many OKs these bytes are, without taking them, or 0 if they need parsing."""
+        count = len(data) // len(_OK_FRAME)
+        return 0 if self._layers or self._parser.buffered or data != _OK_FRAME * count else count
+
     def reply(self, data: bytes = b"") -> Reply | None:
         """Take bytes from a socket on which no message is due; return any whole reply."""
-        if not self._parser.buffered:  # Every plain publish meets these two cases.
-            if not data:
-                return None
-            if data == _OK_FRAME and not self._layers:
-                return _OK_REPLY
         if data:
             self._buffer(self._decode(data))
         return self._parser.reply()

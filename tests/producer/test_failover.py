@@ -1,6 +1,7 @@
 import pickle
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -116,6 +117,16 @@ def test_a_late_reply_is_not_taken_for_the_next_one():
     with FakeNsqd(PUB=answer) as server, Client(server.address, timeout=0.4) as nsq:
         with pytest.raises(PublishError, match="no answer in time"):
             nsq.publish("slow", b"x")
+        with pytest.raises(PublishError, match="E_BAD_TOPIC"):
+            nsq.publish("refused", b"x")
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_a_second_ok_is_not_taken_for_the_next_message(many):
+    replies = {b"PUB first": frame(b"OK") * 2, b"PUB refused": frame(b"E_BAD_TOPIC no", 1)}
+    with FakeNsqd(PUB=replies.get) as server, Client(server.address) as nsq:
+        with suppress(PublishError):
+            nsq.publish_many("first", [b"x"]) if many else nsq.publish("first", b"x")
         with pytest.raises(PublishError, match="E_BAD_TOPIC"):
             nsq.publish("refused", b"x")
 

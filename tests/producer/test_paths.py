@@ -117,18 +117,19 @@ def test_one_publish_may_use_its_whole_timeout_and_no_more(make_world, size, is_
     assert publishes(world)[bytes(size)] == is_confirmed
 
 
-def test_an_unusually_large_body_waits_until_no_reply_is_due(make_world, monkeypatch):
+@pytest.mark.parametrize("delay", [0, 1])
+def test_an_unusually_large_body_waits_until_no_reply_is_due(make_world, monkeypatch, delay):
     """nsqd may refuse it with a reset, and replies that were lost so would cause duplicates."""
 
-    def note_and_start(connection, command, now):
+    def note_and_start(connection, command, *args):
         if large in command:
-            due.append(connection.unconfirmed)
-        start(connection, command, now)
+            due.append(connection.unconfirmed + command.partition(large)[0][1:].count(b"DPUB"))
+        start(connection, command, *args)
 
     world, large, due, start = make_world(round_trip=0.08), bytes(2000), [], PubConnection.start
     monkeypatch.setattr(PubConnection, "start", note_and_start)
     bodies = [*numbered(1000), large, b"last"]
-    make_producer(world).publish_many("t", bodies)
+    make_producer(world).publish_many("t", bodies, delay=delay)
     assert (due, list(world.nodes[0].publishes)) == ([0], bodies)
 
 

@@ -2,6 +2,7 @@ import array
 import enum
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -204,6 +205,28 @@ def test_one_oversize_body_among_many_is_accounted_for_exactly(make_cluster, top
     assert caught.value.unconfirmed == [(topic, bad)]
     assert caught.value.confirmed == 9999 - len(untaken)
     assert sorted(drain(nsq, topic) + untaken) == sorted(good)
+
+
+def test_each_message_of_a_pipeline_keeps_its_own_delay_and_outcome(make_cluster, topic):
+    cluster = make_cluster()
+    nsq, bodies = direct(cluster), numbered(3000)
+    delays = [(0, 0.001, 600 + number, 600)[number % 4] for number in range(3000)]
+    delays[1502] = delays[1503] = delays[2001] = 10**6
+    nsq.admin.create_channel(topic, "c")
+    pipe, refused = nsq.pipeline(), []
+    calls = [
+        partial(pipe.publish, topic, body, delay=it)
+        for body, it in zip(bodies, delays, strict=True)
+    ]
+    for call in *calls, pipe.flush:
+        try:
+            call()
+        except PublishError as error:
+            refused += (body for _, body in error.unconfirmed)
+    assert (sorted(refused), pipe.confirmed) == ([b"1502", b"1503", b"2001"], 2997)
+    due = {body for body, delay in zip(bodies, delays, strict=True) if delay < 1}
+    assert set(drain(nsq, topic, limit=len(due), dedupe=lambda message: message.body)) == due
+    assert totals(cluster, topic)["deferred"] >= 1498
 
 
 def test_a_pipeline_reports_a_failure_once_and_goes_on(make_cluster, topic):
