@@ -295,7 +295,10 @@ class Client:
         :param timeout: Takes the place of the client's timeout for this call.
         """
         hooks.check_fork()
-        topic, body, delay = check_topic(topic), check_body(body), check_delay(delay)
+        topic = check_topic(topic)
+        if type(body) is not bytes or not 0 < len(body) <= commands.MAX_BODY:
+            body = check_body(body)
+        delay = 0 if delay == 0 else check_delay(delay)
         timeout = self._pool.timeout if timeout is None else checks.timeout("timeout", timeout)
         if self._telemetry is None:
             self._publish(topic, body, delay, timeout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import socket
 from typing import TypeVar, cast
 
@@ -27,6 +28,7 @@ class Transport:
         self.round_trip = math.inf
         """The shortest time from a command to its reply so far, in seconds."""
         self._written = self._taken = 0
+        self._is_file = os.name == "posix" and isinstance(sock, socket.socket)
         hooks.reset_after_fork(self)
 
     def run_handshake(
@@ -53,6 +55,17 @@ class Transport:
     def send(self, data: bytes | bytearray | memoryview) -> int:
         """Write once, and return how many bytes the socket took."""
         count = self.socket.send(data)
+        self._written += count
+        return count
+
+    def send_or_wait(self, data: bytes | memoryview) -> int:
+        """Do the same on a socket with a timeout, without first asking whether there is room."""
+        try:
+            count = (
+                os.write(self.socket.fileno(), data) if self._is_file else self.socket.send(data)
+            )
+        except BlockingIOError:
+            count = self.socket.send(data)
         self._written += count
         return count
 

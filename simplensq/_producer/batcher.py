@@ -254,7 +254,7 @@ class Batcher:
             return None
         try:
             self._call.topic = whole.topic
-            return self._pool.lease(self._call, self._connections)
+            return self._pool.lease(self._call, monotonic(), self._connections)
         except NSQError as cause:
             error = cause
         if spool is not None:

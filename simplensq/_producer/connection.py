@@ -155,23 +155,24 @@ class PubConnection:
     def _write(self) -> None:
         output = self.output
         try:
-            sent = self._transport.send(output)
+            sent = self._transport.send_or_wait(output)
         except TimeoutError:
             raise
         except OSError:  # nsqd hangs up on an oversize message. Its reason can be read.
             sent = len(output)
-        self.output = memoryview(output)[sent:] if sent < len(output) else b""
+        self.output = b"" if sent == len(output) else memoryview(output)[sent:]
 
     def _read(self) -> None:
-        stream, due = self._transport.stream, self.unconfirmed
-        data = self._transport.receive(_READ_SIZE if due == 1 else _LONG_READ_SIZE)
-        if 0 < (count := stream.count_oks(data)) <= due - bool(self.output):
+        transport, due = self._transport, self.unconfirmed
+        data = transport.receive(_READ_SIZE if due == 1 else _LONG_READ_SIZE)
+        if not self.output and 0 < (count := transport.stream.count_oks(data)) <= due:
             self.unconfirmed, self.is_reused = due - count, True
         else:
             self._parse(data)
-        if self.unconfirmed < due:
-            self.progress_at = now = monotonic()
-            self._last_wait, self._waiting_since = now - self._waiting_since, now
+            if self.unconfirmed == due:
+                return
+        self.progress_at = now = monotonic()
+        self._last_wait, self._waiting_since = now - self._waiting_since, now
 
     def _parse(self, data: bytes) -> None:
         while (reply := self._transport.stream.reply(data)) is not None:

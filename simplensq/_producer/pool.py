@@ -33,28 +33,18 @@ def is_tombstone(error: NSQError) -> bool:
 class Call:
     """One effort to get something confirmed: its deadline, and what has failed so far."""
 
-    __slots__ = (
-        "deadline",
-        "failed",
-        "is_refused",
-        "leased_at",
-        "patience",
-        "rounds",
-        "timeout",
-        "topic",
-    )
+    patience = 0.0
+    """Seconds for which the connection that was last leased may make no progress."""
+    rounds = 0
+    is_refused = False
+    """nsqd has refused the message or its topic. Any other error says nothing about them."""
 
     def __init__(self, timeout: float, topic: str = "") -> None:
         self.timeout = timeout
         self.topic = topic
-        self.leased_at = monotonic()
-        self.deadline = self.leased_at + timeout
-        self.patience = timeout
-        """Seconds for which the connection that was last leased may make no progress."""
+        self.leased_at = now = monotonic()
+        self.deadline = now + timeout
         self.failed: dict[Address, NSQError] = {}  # In this round.
-        self.rounds = 0
-        self.is_refused = False
-        """nsqd has refused the message or its topic. Any other error says nothing about them."""
 
 
 class Pool:
@@ -93,13 +83,15 @@ class Pool:
         return timeout / 2 if connection.is_reused or len(self._nodes.all) > 1 else timeout
 
     def deliver(self, command: bytes, call: Call) -> Address:
-        """Return the node that has confirmed ``command``."""
+        """Return the node that has confirmed ``command``. The call must be new."""
+        now = call.leased_at
         while True:
-            connection = self.lease(call)
+            connection = self.lease(call, now)
             try:
                 connection.exchange(command, call.leased_at, call.patience, call.deadline)
             except FAILURES as error:
                 self.discard(connection, error, call, command)
+                now = monotonic()
             except BaseException:
                 connection.close()
                 raise
@@ -108,12 +100,11 @@ class Pool:
                 return connection.address
 
     def lease(
-        self, call: Call, held: Mapping[Address, PubConnection] = _NO_CONNECTIONS
+        self, call: Call, now: float, held: Mapping[Address, PubConnection] = _NO_CONNECTIONS
     ) -> PubConnection:
         """Return a connection to the node whose turn it is: from ``held``, idle, or new."""
         nodes = self._nodes
         while True:
-            now = monotonic()
             if now >= nodes.review_at:
                 nodes.start_due_work(now)
             candidates: Sequence[Node] = nodes.healthy
@@ -126,7 +117,7 @@ class Pool:
             # A connection may be silent for half of the time that is left, so that a frozen node,
             # or a flow that a firewall has forgotten, cannot use it all.
             call.leased_at, call.patience = now, (call.deadline - now) / 2
-            if node.address in held:
+            if held and node.address in held:
                 return held[node.address]
             try:
                 while now - (connection := node.idle.pop()).progress_at > _MAX_IDLE:
@@ -144,6 +135,7 @@ class Pool:
             except NSQError as error:
                 error.__cause__ = error.__context__ = None  # Their frames lead back here.
                 call.failed[node.address] = error.with_traceback(None)
+            now = monotonic()
 
     def release(self, connection: PubConnection) -> None:
         """Take back a connection on which no reply is due."""

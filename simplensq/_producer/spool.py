@@ -212,7 +212,7 @@ class Spool:
         try:
             # A process that adds a row finds the lock taken, and leaves the row to this loop.
             while self._outage or self._file.has_work(self._passed_over(tombstoned)):
-                self._pool.release(self._pool.lease(Call(connect_timeout)))
+                self._pool.release(self._pool.lease(Call(connect_timeout), monotonic()))
                 with hosts.holding(self._sending):
                     if self._failure and self._failure is not earlier_failure:
                         raise copy.copy(self._failure)  # Another thread has just tried.

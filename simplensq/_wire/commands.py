@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 MAGIC = b"  V2"
 NOP = b"NOP\n"
@@ -46,8 +47,14 @@ def sub(topic: str, channel: str) -> bytes:
 
 
 def pub(topic: str, body: bytes, delay: float = 0) -> bytes:
-    line = f"DPUB {topic} {_milliseconds(delay)}\n" if delay else f"PUB {topic}\n"
-    return b"".join((line.encode(), _known_length(len(body)), body))
+    if delay:
+        return dpubs(topic, [delay], [body])
+    return _pub_line(topic) + _known_length(len(body)) + body
+
+
+@lru_cache(maxsize=1024)
+def _pub_line(topic: str) -> bytes:
+    return f"PUB {topic}\n".encode()
 
 
 def dpubs(topic: str, delays: Sequence[float], bodies: Sequence[bytes]) -> bytes:

@@ -47,8 +47,12 @@ class Stream:
 
     def count_oks(self, data: bytes) -> int:
         """Return how many OKs these bytes are, without taking them, or 0 if they need parsing."""
+        if self._layers or self._parser.buffered:
+            return 0
+        if data == _OK_FRAME:
+            return 1
         count = len(data) // len(_OK_FRAME)
-        return 0 if self._layers or self._parser.buffered or data != _OK_FRAME * count else count
+        return count if data == _OK_FRAME * count else 0
 
     def reply(self, data: bytes = b"") -> Reply | None:
         """Take bytes from a socket on which no message is due; return any whole reply."""
