@@ -74,7 +74,8 @@ PUBLISH_LINES = {
     "simplensq:pub": f"{_CLI} pub {{topic}} --nsqd {{address}}".split(),
     "to_nsq": ["to_nsq", "--topic={topic}", "--nsqd-tcp-address={address}"],
 }
-_SUB = f"sub {{topic}} {CHANNEL} -n {{count}} --nsqd {{address}}"
+_SERVER = "--nsqd {address} --nsqd-http {http}"
+_SUB = f"sub {{topic}} {CHANNEL} -n {{count}} {_SERVER}"
 PRINT_LINES = {
     "simplensq:sub": f"{_CLI} {_SUB}".split(),
     "simplensq:sub_into_cat": ["sh", "-c", f'"$0" -m simplensq {_SUB} | cat', "python"],
@@ -87,14 +88,14 @@ PRINT_LINES = {
         f"--max-in-flight={MAX_IN_FLIGHT}",
     ],
 }
-_MOVE = f"{_CLI} move {{topic}} {CHANNEL} --to {{topic}}.moved -n {{count}} --nsqd {{address}}"
-MOVE = {"simplensq:move": [*_MOVE.split(), "--nsqd-http={http}"]}
+_MOVE = f"{_CLI} move {{topic}} {CHANNEL} --to {{topic}}.moved -n {{count}} {_SERVER}"
+MOVE = {"simplensq:move": _MOVE.split()}
 _SUBPROCESSES = """
 import subprocess
 for _ in range({count}):
     subprocess.run(["true"], input=bytes(200))
 """
-_RUN = f"{_CLI} run {{topic}} {CHANNEL} -n {{count}} --nsqd {{address}} -- true"
+_RUN = f"{_CLI} run {{topic}} {CHANNEL} -n {{count}} {_SERVER} -- true"
 RUN_COMMANDS = {"simplensq:run": _RUN.split(), "bare": ["python", "-c", _SUBPROCESSES]}
 
 

@@ -217,7 +217,7 @@ class Trial:
         return figures
 
     def _move(self) -> Figures:
-        command = self._command(commands.MOVE, http=self.servers.http_addresses[0])
+        command = self._command(commands.MOVE)
         nsqd_before = self.servers.cpu_seconds()
         with self._child(command, stdout=subprocess.DEVNULL) as child:
             figures = self._figures(child.wait_for_exit(), nsqd_before)
@@ -256,6 +256,7 @@ class Trial:
 
     def _command(self, table: dict[str, list[str]], **others: str) -> list[str]:
         address, topic = self.servers.addresses[0], self.servers.topic
+        others["http"] = self.servers.http_addresses[0]
         return commands.fill_in(
             table[self.entry], self.python, address, topic, self.count, **others
         )

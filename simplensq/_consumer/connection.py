@@ -62,8 +62,8 @@ class Connection:
         self.close_confirmed = False
         self.write_failure = write_failure
         """When and why nsqd could not store a requeued message, if that has happened lately."""
-        self.pinged_at = self.pong_at = -math.inf
-        """``pong_at`` is when every ping had its reply. It is infinity while one has none."""
+        self.pong_at = -math.inf
+        """When every ping had its reply. It is infinity while one has none."""
         self._timeout = timeout
         self._transport = transport
         self._unwritten = unwritten
@@ -143,7 +143,7 @@ class Connection:
         """Make nsqd reply. With ``must_reply``, the connection fails if it does not."""
         self.send(commands.PING)
         self._pings += 1
-        self.pinged_at, self.pong_at = now, math.inf
+        self.pong_at = math.inf
         if must_reply:
             self._awaits_reply_since = min(self._awaits_reply_since, now)
 

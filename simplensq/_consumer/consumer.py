@@ -298,7 +298,7 @@ class Consumer(Handler):
             for read in connection.read(now, self._ioloop.read_buffer):
                 for reply in read.replies:
                     if failed := connection.take_reply(reply, now):
-                        delivery.refused(connection, failed, now)
+                        delivery.refused(connection, failed)
                 if read.ids and connection.is_closing:
                     connection.requeue_on_close(connection.message_ids(read))
                 elif read.ids:

@@ -143,10 +143,9 @@ class Delivery:
             buffer.add(withheld, buffer.withheld)
         buffer.add(entries, buffer.messages)
 
-    def refused(self, connection: Connection, failed: refusals.FailedAck, now: float) -> None:
+    def refused(self, connection: Connection, failed: refusals.FailedAck) -> None:
         """Take nsqd's error for a FIN, REQ or TOUCH, which is also how it replies to a ping."""
         if failed.is_pong:
-            self.allocator.pinged(connection.window, now - connection.pinged_at)
             self._hand_back.review()
         else:
             self.in_flight.refused(connection, failed)

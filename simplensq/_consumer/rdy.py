@@ -23,7 +23,7 @@ _SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY.
 _SETTLE_EACH = 1e-5  # Seconds more for each slot, as nsqd may be filling them first.
 _IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 _IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
-_BACKLOG_SHARE = 500  # Quick backlogs take turns with this many slots, as small reads cost more.
+_QUICK_SHARES = 5  # Quick backlogs take turns, so many at once, as small reads cost more CPU.
 _LONGEST_GAP = 60.0  # Seconds. A longer gap between messages says no more about their rate.
 
 
@@ -115,8 +115,6 @@ class Allocator:
         size, probe = window.size, window.probe
         rate, round_trip = size.rate, size.round_trip.seconds
         if count > window.promised:
-            if not probe.unsure and probe.slots is None:
-                size.received_unexpected(now)
             probe.released(count - window.promised)
         probe.received(now)
         used = min(count, window.promised)
@@ -146,12 +144,6 @@ class Allocator:
             window.silent_since = now
             if window.is_idle:
                 self._count_slots(window, window.slots, is_idle=False)
-
-    def pinged(self, window: Window, seconds: float) -> None:
-        """Note how long the reply to a ping took."""
-        window.size.round_trip.at_most(seconds)
-        window.size.round_trip.at_least(seconds)
-        self._update_round_trip()
 
     def acknowledged(self, window: Window, count: int) -> None:
         """Note that FIN or REQ is about to be sent for ``count`` messages."""
@@ -253,7 +245,7 @@ class Allocator:
                 self.is_blocked = not self._expected
                 continue
             size = window.size
-            most = max(share, least, min(int(size.rate * FLUSH_TIMER), _BACKLOG_SHARE))
+            most = max(share, least, min(int(size.rate * FLUSH_TIMER), budget // _QUICK_SHARES))
             if size.needs_second_slot and spare > 0:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)

@@ -150,12 +150,6 @@ class WindowSize:
         self.rate /= 2
         self.target, self._quick_rounds = 1, 0
 
-    def received_unexpected(self, now: float) -> None:
-        """Note messages for slots that were taken back long ago. The path must be that slow."""
-        if self._taken_back_at > -math.inf:
-            self.round_trip.at_least(now - self._taken_back_at)
-            self._drifts_until = now + _DRIFT_MEMORY + 2 * self.round_trip.seconds
-
     def received(
         self, now: float, count: int, age: float, elapsed: float, silence: float, promised: int
     ) -> None:

@@ -319,3 +319,23 @@ def test_reconnecting_is_quick_again_once_a_connection_has_lasted(make_world):
         world.nodes[0].clients[0].hang_up()
         world.publish(1)
         assert world.run(1, world.is_all_done)
+
+
+def test_a_busy_node_does_not_keep_every_scarce_slot(make_world):
+    world = make_world(nodes=4)
+    Process(world, max_in_flight=2)
+    publish_at_random(world, 500, 2)
+    assert world.run(1, world.is_all_done)
+    assert median(world.latencies()) < FLUSH_TIMER
+
+
+def test_slots_that_a_burst_leaves_over_do_not_delay_the_flow_after_it(make_world):
+    world = make_world()
+    Process(world)
+    world.publish(20_000)
+    world.run(1, world.is_all_done)
+    began = world.now
+    for number in range(1500):
+        world.after(number / 1000, partial(world.publish, 1))
+    world.run(2)
+    assert median(world.latencies(began)) < FLUSH_TIMER / 3
