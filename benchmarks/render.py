@@ -1,4 +1,4 @@
-"""Write the documentation's tables and chart from the results of a run."""
+"""Write the manual's tables and chart, and the table of goals, from the results of a run."""
 
 import argparse
 import json
@@ -11,10 +11,15 @@ from benchmarks.cases import CASES, STEADY_RATES
 from benchmarks.environments import ROOT, VARIABLES, Environments
 from benchmarks.results import FULL_RUN, Results
 
+NOTICE = ".. Written by `python -m benchmarks.render`."
 PANELS = {"cpu_us": "CPU for each message (µs)", "p50_ms": "Median latency (ms)"}
+STEADY_PATHS = ("20", "80", "320", "600")
 HEADLINES = [
     ("Drain a backlog, messages a second", "drain", "rate"),
     ("Drain a backlog, µs of CPU for each", "drain", "cpu_us"),
+    ("Drain at a round trip of 80 ms, messages a second", "path-80", "rate"),
+    ("Drain beside 4 busy threads, messages a second", "busy", "rate"),
+    ("Drain with max_in_flight=1, messages a second", "one-in-flight", "rate"),
     ("Steady 100/s, median latency in ms", "steady-100", "p50_ms"),
     ("Steady 100/s, µs of CPU for each", "steady-100", "cpu_us"),
     ("Steady 3,000/s, median latency in ms", "steady-3000", "p50_ms"),
@@ -27,10 +32,9 @@ HEADLINES = [
 def figures(results: Results) -> str:
     lookupd = tables.number(results.figure("once", "simplensq:lookupd", "process_ms") or 0)
     blocks = [
-        ".. Written by `python -m benchmarks.render`.",
+        NOTICE,
         tables.headline_table(results, HEADLINES),
         f"The last row is for a direct nsqd. Through nsqlookupd, simplensq takes {lookupd} ms.",
-        tables.goals_table(results),
         tables.setting_list(results),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -41,11 +45,23 @@ def draw(results: Results, path: Path) -> None:
         points = ((rate, results.figure(f"steady-{rate}", entry, name)) for rate in STEADY_RATES)
         return [(rate, value) for rate, value in points if value]
 
+    def by_path(entry: str) -> list[tuple[int, float]]:
+        points = (
+            (int(name), results.figure(f"path-{name}", entry, "rate")) for name in STEADY_PATHS
+        )
+        return [(milliseconds, value) for milliseconds, value in points if value]
+
     entries = CASES[f"steady-{STEADY_RATES[0]}"].entries
     panels = [
-        {"title": title, "lines": {entry: line(entry, name) for entry in entries}}
+        {
+            "title": title,
+            "x": "Messages a second",
+            "lines": {each: line(each, name) for each in entries},
+        }
         for name, title in PANELS.items()
     ]
+    lines = {entry: by_path(entry) for entry in CASES[f"path-{STEADY_PATHS[0]}"].entries}
+    panels.append({"title": "Backlog (messages a second)", "x": "Round trip (ms)", "lines": lines})
     python = Environments(sys.executable).python("chart")
     command = [python, "-m", "benchmarks.chart", path.resolve()]
     subprocess.run(
@@ -57,12 +73,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.render", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=FULL_RUN)
     parser.add_argument("--tables", type=Path, default=ROOT / "docs" / "performance-figures.inc")
+    parser.add_argument("--goals", type=Path, default=ROOT / "benchmarks" / "goals.rst")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "performance.svg")
     arguments = parser.parse_args()
     if not arguments.results.exists():
         parser.error(f"there is no {arguments.results}; run `python -m benchmarks` first")
     results = Results.load(arguments.results)
     arguments.tables.write_text(figures(results), encoding="utf-8")
+    arguments.goals.write_text(f"{NOTICE}\n\n{tables.goals_table(results)}\n", encoding="utf-8")
     draw(results, arguments.chart)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from simplensq._consumer.ioloop import IOLoop
+from simplensq._hints import Hint, Text
 from simplensq._runtime import checks, hooks
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq.errors import NSQError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from simplensq._consumer.dedupe import Dedupe
 
 _ID = r"[0-9A-Za-z]{16}@(?:\S+:\d+|unix://\S+)/\S+/\S+"
+_DEAD_LETTER = Text(Hint.DEAD_LETTER)
 _MOST_EXPIRED = 100_000  # Their records take about 30 MiB.
 _MOST_ORIGINS = 10_000  # A client that makes subscriptions without end forgets the oldest.
 
@@ -228,11 +230,12 @@ class Acks:
             return
         self.add(ack)
         self.log.warning(
-            "%s was rejected with %.200r, and comes again in %g s. Give dead_letter to take such "
+            "%s was rejected with %.200r, and comes again in %g s. Give %s to take such "
             "messages off the channel",
             message.id,
             message.error,
             delay,
+            _DEAD_LETTER,
         )
 
     def give_up(self, message: Message) -> None:
@@ -305,12 +308,16 @@ class Acks:
             checks.has_run("dead_letter", dead_letter(message))
             ack = Ack(Action.DEAD_LETTER, message.id, expired=ack.expired)
             self.log.warning(
-                "%s went to dead_letter at attempt %d: %s", message.id, message.attempts, reason
+                "%s went to %s at attempt %d: %s",
+                message.id,
+                _DEAD_LETTER,
+                message.attempts,
+                reason,
             )
         except checks.NotRun:
             raise
         except Exception as error:
-            self.log.error("dead_letter failed, so %s is requeued", message.id, cause=error)
+            self.log.error("%s failed, so %s is requeued", _DEAD_LETTER, message.id, cause=error)
         finally:
             self.add(ack)
 

@@ -22,6 +22,7 @@ from simplensq._consumer.discovery import Discovery
 from simplensq._consumer.options import Options
 from simplensq._consumer.rdy import Allocator
 from simplensq._consumer.retries import Retries
+from simplensq._hints import Hint, Text
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq._wire.commands import LATEST_SCAN
 from simplensq.errors import ConnectError, NSQError
@@ -200,10 +201,10 @@ class Ending:
         if self.is_stalled(turn.now):
             self._has_warned_of_stall = True
             self._log.warning(
-                "the loop is stalled: %d unacknowledged messages fill %s. Finish or requeue each "
-                "message",
+                "the loop is stalled: %d unacknowledged messages fill %s. %s",
                 len(self._in_flight.table),
                 self._describe_limit(),
+                Text(Hint.FINISH_EACH),
             )
         return math.inf
 
@@ -270,11 +271,11 @@ class Ending:
 
     def _conclude(self, now: float) -> Signal | NSQError:
         """Return how the loop ends, now that every connection is empty."""
-        if unchecked := " | ".join(self._discovery.take_unchecked()):
+        if unchecked := Text.joined(" | ", self._discovery.take_unchecked()):
             if self._connections.current:
-                return ConnectError(f"the queue may not be empty: {unchecked}")
+                return ConnectError(Text("the queue may not be empty: ", unchecked))
             waited = now - self._idle_since
-            return ConnectError(f"no nsqd could be reached for {waited:.1f} s: {unchecked}")
+            return ConnectError(Text(f"no nsqd could be reached for {waited:.1f} s: ", unchecked))
         if unknown := self._discovery.unknown_topics():
             self._log.warning(
                 "the loop ended as idle, but no nsqd has had the topic %s. Check the name",
@@ -283,9 +284,10 @@ class Ending:
         if count := self._retries.count_scheduled(now):
             self._log.warning(
                 "the loop over %s ended as idle, but up to %d requeued message(s) are still to "
-                "come. Run it again later, or raise idle_timeout",
+                "come. Run it again later, or raise %s",
                 self._options,
                 count,
+                Text(Hint.IDLE_TIMEOUT),
             )
         self._has_ended = True
         return Signal.END
