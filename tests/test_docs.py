@@ -49,7 +49,7 @@ def test_sample(sample, tmp_path):
             shutil.copy(cluster.ca_file, tmp_path / "ca.pem")
             shutil.copy(cluster.client_cert_file, tmp_path / "client.pem")
             shutil.copy(cluster.client_key_file, tmp_path / "client.key")
-        is_test = sample.lstrip().startswith("def test")
+        is_test = "def test" in sample
         source = sample if is_test else IDLE_TIMEOUT * ("Bus(" not in sample) + PRELUDE + sample
         source = source.replace("localhost:4161", cluster.lookupds[0].http_address)
         source = source.replace("localhost:4150", cluster.nsqds[0].tcp_address)
@@ -79,10 +79,9 @@ def test_the_web_app_recipe_through_an_outage(server, tmp_path):
 
     with Cluster(lookupds=0) as cluster, ExitStack() as stack:
         (port,), (node,) = reserve(1, stack), cluster.nsqds
-        source = textwrap.dedent(SAMPLE.search(page)[1]).replace("localhost:4150", node.tcp_address)
-        (tmp_path / "app.py").write_text(source, encoding="utf-8")
+        (tmp_path / "app.py").write_text(textwrap.dedent(SAMPLE.search(page)[1]), encoding="utf-8")
         command = [program, *arguments.replace("8000", str(port)).split()]
-        environment = os.environ | {"HOME": str(tmp_path)}
+        environment = os.environ | {"HOME": str(tmp_path), "NSQD_TCP_ADDRESSES": node.tcp_address}
         process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=environment))
         stack.callback(process.send_signal, signal.SIGINT)
         eventually(is_listening, timeout=30)

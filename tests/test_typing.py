@@ -1,27 +1,45 @@
-"""A user's programs pass a strict type check, and get precise types."""
+"""The examples and the manual's samples pass a strict type check, and get precise types."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.test_docs import ROOT, samples
+
+# Under --strict, an "ignore" that is not needed is an error too.
 SCRIPT = """
-import simplensq
+from typing_extensions import assert_type
+from simplensq import Client
+from simplensq.testing import Cluster
 
-for message_id, body in simplensq.Client().subscribe("t", "c"):
-    reveal_type(message_id)
-    reveal_type(body)
+for message_id, body in Client().subscribe("t", "c"):
+    assert_type(message_id, str)
+    assert_type(body, bytes)
+assert_type(Client.from_env(timeout=1), Client)
+assert_type(Cluster().client(timeout=1), Client)
+Client.from_env(timeot=1)  # type: ignore[call-arg]
+Client.from_env(timeout="1")  # type: ignore[arg-type]
+Cluster().client(timeot=1)  # type: ignore[call-arg]
 """
+# The names that the manual takes for granted.
+PRELUDE = """\
+import simplensq
+nsq = simplensq.Client()
+def handle(work: object) -> None: ...
+"""
+# These pages have functions with no annotations.
+UNANNOTATED = ("failures", "index", "workers")
 
 
-def test_the_examples_type_check_and_the_pair_unpacks_precisely(tmp_path):
+def test_programs_pass_a_strict_check_and_a_misspelt_option_does_not(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "script.py").write_text(SCRIPT)
+    for sample in samples():
+        waiver = "# mypy: allow-untyped-defs\n" if sample.id.startswith(UNANNOTATED) else ""
+        file = tmp_path / f"{sample.id.replace('-', '_')}.py"
+        file.write_text(waiver + PRELUDE + sample.values[0], encoding="utf-8")
     examples = [path for path in ROOT.glob("examples/*.py") if not path.name.startswith("test_")]
-    command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "script.py", *examples]
+    command = [sys.executable, "-m", "mypy", "--strict", tmp_path, *examples]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    revealed = [line.split('"')[1] for line in run.stdout.splitlines() if "Revealed" in line]
-    assert [name.removeprefix("builtins.") for name in revealed] == ["str", "bytes"]

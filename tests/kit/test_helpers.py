@@ -48,6 +48,21 @@ def test_reset_keeps_the_data_that_a_server_started_with(make_cluster, backend, 
     assert "reset() leaves 2 messages in topic 'old'" in caplog.text
 
 
+@pytest.mark.one_backend
+def test_the_default_wait_allows_for_retries_on_a_new_channel(make_cluster):
+    cluster = make_cluster()
+    nsq = cluster.client()
+    nsq.publish("orders", b"x")
+    messages = nsq.subscribe("orders", "billing", backoff=None)
+
+    def fail_three_times(message):
+        if message.attempts <= 3:
+            message.requeue(delay=0.2)
+
+    with messages.start(fail_three_times):
+        cluster.wait_drained("orders", "billing")
+
+
 def test_xdist_workers_may_reset_only_clusters_of_their_own(monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "2")
     monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw1")
