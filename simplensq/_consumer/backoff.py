@@ -32,9 +32,9 @@ class FailureBackoff(Rule):
         self._resumes_at = -math.inf  # The next message may be tried at this time.
         self._needed = _SHORTEST_RUN
         self._failures = self._successes = self._level = 0
-        self._wait = 0.0  # The wait that follows the message being tried, until that has failed.
+        self._is_trying = False  # A message has been let through, and none has failed since.
 
-    def record(self, now: float, successes: int, failures: int, failed_retries: int) -> bool:
+    def record(self, now: float, successes: int, failures: int) -> bool:
         """Take the outcomes since the last call, and tell whether ``is_active`` has changed."""
         was_active = self.is_active
         self._successes = 0 if failures else self._successes + successes
@@ -47,14 +47,10 @@ class FailureBackoff(Rule):
             return self.is_active != was_active
         self._failures += failures
         if self.is_active:
-            if failures:
-                self._level += self._wait > 0
-            elif failed_retries:  # Retries must not use up the tries of new messages.
-                self._resumes_at -= self._wait / 2
-            if failures or failed_retries:
-                self._wait = 0.0
+            if failures and self._is_trying:
+                self._level, self._is_trying = self._level + 1, False
         elif self._failures >= self._needed:
-            self.is_active, self._level, self._wait = True, 2, 0.0
+            self.is_active, self._level, self._is_trying = True, 2, False
             self._resumes_at = now + self._waits.delay(1)
         return self.is_active != was_active
 
@@ -69,6 +65,5 @@ class FailureBackoff(Rule):
     def release(self, turn: Turn, withheld: Iterable[Entry], count: int) -> Iterable[Entry]:
         chosen = [*islice(withheld, int(turn.now >= self._resumes_at))]
         if chosen:
-            self._wait = self._waits.delay(self._level)
-            self._resumes_at = turn.now + self._wait
+            self._resumes_at, self._is_trying = turn.now + self._waits.delay(self._level), True
         return chosen

@@ -285,7 +285,8 @@ class Consumer(Handler):
         due = connections.close_replaced(now) if connections.replaced else math.inf
         due = min(due, self._ending.update(turn, delivery.end_turn(turn, released)))
         if self._is_starting:
-            due = min(due, self._check_start(now))
+            self._check_start(now)
+            due = min(due, discovery.start_due)
         if connections.unwritten:
             return now
         return min(due, delivery.due, discovery.due, self._checks_due)
@@ -320,13 +321,16 @@ class Consumer(Handler):
             if now > window.probe.checked_at + _PROBE_AFTER * interval:
                 self._delivery.allocator.probe(window)
 
-    def _check_start(self, now: float) -> float:
-        outcome = self._discovery.start_outcome(now)
-        if outcome is None or isinstance(outcome, NSQError):
-            self._is_starting = False
-            self._start_outcome.put(outcome)
-            return math.inf
-        return outcome
+    def _check_start(self, now: float) -> None:
+        try:
+            if self._discovery.has_started(now):
+                self._end_start(None)
+        except NSQError as error:
+            self._end_start(error)
+
+    def _end_start(self, error: NSQError | None) -> None:
+        self._is_starting = False
+        self._start_outcome.put(error)
 
     def _use(self, target: Target, transport: Transport | None, now: float) -> None:
         """Start to read from a new connection. An earlier one stays for its acknowledgements."""
@@ -385,8 +389,7 @@ class Consumer(Handler):
         self._ioloop.remove(self)
         self.phase = phase
         if self._is_starting:
-            self._is_starting = False
-            self._start_outcome.put(error or NSQError("the client is closed"))
+            self._end_start(error or NSQError("the client is closed"))
         for wait in self.buffer.waits():
             wait.end(error or Signal.END)
         while self._stats_requests:

@@ -13,6 +13,7 @@ from simplensq._consumer.ioloop import IOLoop
 from simplensq._consumer.options import Options
 from simplensq._consumer.poller import QUICKEST_POLL, LookupdPoller
 from simplensq._discovery.listing import NO_NSQD, UNUSABLE_ADDRESS, Listing
+from simplensq._hints import Text
 from simplensq._net.addresses import Address
 from simplensq._net.dialer import NEW_TOPIC_ADVICE, Dialer, combine, is_outage
 from simplensq._net.transport import Transport
@@ -27,9 +28,9 @@ State = Literal["connecting", "connected", "waiting", "given up", "closed"]
 _VACANT_POLL = 1.0  # Seconds between polls while a topic has no node.
 _ALL_NODES_POLL = 5.0  # Publishers find a new node too, and use it at once.
 _STABLE = 1.0  # A connection that lasted this long starts the reconnect backoff afresh.
-_REPLACE_INTERVAL = 0.1
+_REPLACE_INTERVAL = 0.1  # A connection that keeps going wrong is replaced no more often.
 _START_GRACE = 0.3  # How long slower servers may hold up subscribe(), once one has answered.
-_ATTEMPTS_AT_ONCE = 8
+_ATTEMPTS_AT_ONCE = 8  # Threads for one node. More would only crowd its queue of connections.
 
 
 class _StandsForSeveral(ConnectError):
@@ -133,15 +134,14 @@ class Discovery:
         self._vanished: set[Target] = set()  # They left the listings before they were seen empty.
         self.nodes: dict[Target, TargetState] = {}
         self._add_given()
-        self.joined: set[Target] = set()
-        """Every target that has ever been connected."""
+        self._joined: set[Target] = set()  # Every target that has ever been connected.
         self.found: set[str] = set()
         self.failure: NSQError | None = None
         """Why some topic cannot be read from any node, and waiting will not help."""
         self.due = -math.inf
         self.needs_all_nodes = False
         self._began_at = math.inf
-        self._start_ends = math.inf
+        self.start_due = math.inf
         self._start_joined = -1
         self._results: deque[tuple[Target, Transport | NSQError]] = deque()
         self._warn_at = math.inf
@@ -232,25 +232,28 @@ class Discovery:
         is_complete = self.nodes and all(each.state == "connected" for each in self.nodes.values())
         has_news = not self._listed(self._began_at).keys() <= self.nodes.keys()
         has_news |= self._given_targets() != self._given
-        if has_news or not is_complete or self._start_ends < math.inf:
+        if has_news or not is_complete or self.start_due < math.inf:
             self.due = -math.inf
             self._wake()
 
-    def start_outcome(self, now: float) -> NSQError | float | None:
-        """Return None once ``subscribe`` may return, or its error, or when to ask again."""
+    def has_started(self, now: float) -> bool:
+        """Tell whether ``subscribe`` may return, or raise its error. Ask again at ``start_due``."""
         deadline = self._began_at + (self.options.connect_timeout or self._settings.timeout)
         if self.failure:
-            return self.failure
+            raise self.failure
         if not self.is_reachable():
-            self._start_joined = -1
-            return self._why_unreachable() if now >= deadline else deadline
-        if len(self.joined) > self._start_joined:
-            self._start_joined = len(self.joined)
-            self._start_ends = min(now + max(_START_GRACE, now - self._began_at), deadline)
-        if now < self._start_ends and not self.is_settled(self._began_at):
-            return self._start_ends
-        self._start_ends = math.inf
-        return None
+            if now >= deadline:
+                raise self._why_unreachable()
+            self._start_joined, self.start_due = -1, deadline
+            return False
+        if len(self._joined) > self._start_joined:
+            self._start_joined = len(self._joined)
+            self.start_due = min(
+                now + max(_START_GRACE, min(now - self._began_at, self._settings.timeout)), deadline
+            )
+        if now >= self.start_due or self.is_settled(self._began_at):
+            self.start_due = math.inf
+        return self.start_due == math.inf
 
     def is_settled(self, since: float) -> bool:
         """Tell whether every lookupd, and every node not connected, has been tried ``since``."""
@@ -276,11 +279,11 @@ class Discovery:
         """
         self.needs_all_nodes = False
         if not self.is_reachable():
-            return [str(self._why_unreachable())]
+            return [Text(self._why_unreachable())]
         listings = self._lookups.answers(self._began_at)
-        reasons = [str(node.error) for node in self.nodes.values() if node.error]
+        reasons: list[str] = [Text(node.error) for node in self.nodes.values() if node.error]
         if not listings:  # Nodes may have gained the topic since lookupd last answered.
-            reasons += map(str, self._lookups.errors())
+            reasons += map(Text, self._lookups.errors())
         reasons += (
             f"{count} nodes advertise the address {target.address}; see nsqd's --broadcast-address"
             for target, count in self._listed(self._began_at).items()
@@ -396,9 +399,9 @@ class Discovery:
             self._failed(node, outcome, now)
             return
         if node.state != "connected":
-            events.emit("reconnected" if target in self.joined else "connected", target.address)
+            events.emit("reconnected" if target in self._joined else "connected", target.address)
         node.state, node.error, node.connected_at = "connected", None, now
-        self.joined.add(target)
+        self._joined.add(target)
         self.found.add(target.topic)
 
     def _failed(self, node: TargetState, error: NSQError, now: float) -> None:
@@ -440,7 +443,7 @@ class Discovery:
         if error is None or node.state == "given up":
             return error
         # A node that has served us refuses a SUB that races with a deletion, and not the next.
-        is_passing = isinstance(error, ServerError) and target in self.joined
+        is_passing = isinstance(error, ServerError) and target in self._joined
         return None if is_passing or is_outage(error) or isinstance(error, BacklogError) else error
 
 

@@ -94,10 +94,10 @@ class InFlight:
             entries = self._adopt_unfinished_jobs(entries)
         return entries, is_after_standstill
 
-    def collect(self, now: float) -> tuple[int, int, int]:
+    def collect(self, now: float) -> tuple[int, int]:
         """Turn the user's acknowledgements into commands.
 
-        Return the counts of successes, of first tries that failed, and of retries that failed.
+        Return the counts of successes, and of first tries that failed.
         """
         acks = self._acks
         successes = len(acks.finished)
@@ -106,9 +106,9 @@ class InFlight:
             del acks.finished[:successes]
             self.acknowledged_at = now
         if not acks.others:
-            return successes, 0, 0
+            return successes, 0
         others = [acks.others.popleft() for _ in range(len(acks.others))]
-        failures = failed_retries = 0
+        failures = 0
         if late_ids := {ack.message_id for ack in others if ack.expired}:
             self._buffer.withdraw(lambda message, _: message.id in late_ids)
         for (action, delay, is_failure, expired), group in groupby(others, _ALL_BUT_ID):
@@ -122,16 +122,15 @@ class InFlight:
                 self.keep_alive.acknowledged(now, expired.received_at)
             if action is Action.REQUEUE:
                 requeued = self._requeue(ids, delay, now, is_late=bool(expired))
-                for tries in starmap(self._retries.tries, requeued) if is_failure else ():
-                    failures += tries <= 1
-                    failed_retries += tries > 1
+                if is_failure:
+                    failures += sum(tries <= 1 for tries in starmap(self._retries.tries, requeued))
                 continue
             self._finish(ids)
             if action is Action.FINISH:
                 successes += len(ids)
             else:
                 self.dead_lettered += len(ids)
-        return successes, failures, failed_retries
+        return successes, failures
 
     def hand_back(self, entries: list[Entry], now: float) -> None:
         """Requeue messages that the user has not seen, or let them time out if that is safer."""

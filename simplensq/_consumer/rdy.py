@@ -132,8 +132,6 @@ class Allocator:
             self._update_round_trip()
 
         self._count_slots(window, max(window.slots - count, 0), is_idle=False)
-        if window.slots > 2 * (target := max(size.target, self._least_slots)):
-            self._set_slots(window, now, target)  # Other connections may need them.
         window.opened_at = window.silent_since = window.queued_at = now
         self.short[window] = None
 

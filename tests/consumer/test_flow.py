@@ -327,15 +327,3 @@ def test_a_busy_node_does_not_keep_every_scarce_slot(make_world):
     publish_at_random(world, 500, 2)
     assert world.run(1, world.is_all_done)
     assert median(world.latencies()) < FLUSH_TIMER
-
-
-def test_slots_that_a_burst_leaves_over_do_not_delay_the_flow_after_it(make_world):
-    world = make_world()
-    Process(world)
-    world.publish(20_000)
-    world.run(1, world.is_all_done)
-    began = world.now
-    for number in range(1500):
-        world.after(number / 1000, partial(world.publish, 1))
-    world.run(2)
-    assert median(world.latencies(began)) < FLUSH_TIMER / 3

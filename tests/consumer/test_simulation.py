@@ -266,6 +266,19 @@ def test_each_job_that_is_fed_to_a_pool_runs_about_once(world, seconds_each):
     assert world.tries.total() < 1100 * (1.01 if seconds_each < 1 else 1.2)
 
 
+def test_a_loop_that_feeds_a_slow_pool_leaves_the_rest_to_other_consumers(monkeypatch):
+    world, free_at = World(monkeypatch, msg_timeout=5), [0]
+
+    def submit(message):
+        free_at[0] = max(free_at[0], world.now) + 0.02
+        world.after(free_at[0] - world.now, message.finish)
+
+    world.publish(8000)
+    hold_each(world, submit)
+    world.run(70)
+    assert 0 < len(world.nodes[0].in_flight) < 1000
+
+
 def test_holding_many_messages_costs_no_work_for_each_in_every_sweep(monkeypatch):
     world, deadline, looks = World(monkeypatch), Arrival.deadline, []
     monkeypatch.setattr(Arrival, "deadline", lambda *args: looks.append(1) or deadline(*args))
