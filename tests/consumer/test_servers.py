@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from itertools import pairwise
 
 import pytest
 
@@ -148,4 +149,4 @@ def test_an_emptied_channel_makes_nothing_late(make_cluster, topic, caplog):
 def test_a_nop_is_sent_even_if_heartbeats_are_stuck_behind_a_backlog():
     with FakeNsqd() as server, Client(server.address, heartbeat_interval=1) as nsq:
         with nsq.subscribe("t", "c"):
-            assert eventually(lambda: b"NOP" in server.commands)
+            assert eventually(lambda: (b"SUB t c", b"NOP") in pairwise(server.commands))
