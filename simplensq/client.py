@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from simplensq.subscription import Subscription
 
 _Options = ParamSpec("_Options")
-_C = TypeVar("_C", bound="Client")
+_Client = TypeVar("_Client", bound="Client")
 _State = tuple[Settings, Callable[[Event], object] | None]
 
 _made_from_env: hooks.Registry[Client] = hooks.Registry()
@@ -220,8 +220,8 @@ class Client:
 
     @classmethod
     def from_env(
-        cls: Callable[_Options, _C], *args: _Options.args, **options: _Options.kwargs
-    ) -> _C:
+        cls: Callable[_Options, _Client], *args: _Options.args, **options: _Options.kwargs
+    ) -> _Client:
         """Make a client from the environment; the arguments, those of ``Client``, come first.
 
         It reads ``NSQD_TCP_ADDRESSES`` and ``NSQLOOKUPD_HTTP_ADDRESSES`` (both, unless ``nsqd``

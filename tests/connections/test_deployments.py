@@ -199,6 +199,22 @@ def test_a_node_that_has_left_lookupd_is_dropped():
                 eventually(lambda: not share_of_gone())
 
 
+def test_a_node_that_comes_back_without_its_topics_is_still_used():
+    with FakeNsqd() as steady, FakeNsqd() as restarted:
+        body = listing(steady.address, restarted.address)
+        for node in body["producers"]:
+            node.update(topics=["t"], remote_address="127.0.0.1:1")
+        with FakeLookupd(body) as lookupd:
+            with Client(lookupd=lookupd.address, lookupd_poll_interval=0.02) as nsq:
+                nsq.publish("t", b"x")
+                body["producers"][1].update(topics=[], remote_address="127.0.0.1:2")
+                asked = len(lookupd.requests)
+                eventually(lambda: nsq.publish("t", b"x") or len(lookupd.requests) > asked + 2)
+                before = len(restarted.commands)
+                nsq.publish_many("t", [b"x", b"y"])
+                assert len(restarted.commands) > before
+
+
 def test_a_channel_is_registered_again_after_lookupd_restarts(make_cluster, topic):
     cluster = make_cluster()
     lookupd = cluster.lookupds[0]

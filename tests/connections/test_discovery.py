@@ -68,6 +68,33 @@ def test_without_lookupd_connections_stay_and_are_reopened(make_cluster, topic):
             assert next(messages).body == b"second"
 
 
+def test_a_drain_waits_for_a_slow_lookupd_that_knows_another_node(make_cluster, topic):
+    cluster = make_cluster(nsqds=2)
+    empty, full = (node.tcp_address for node in cluster.nsqds)
+    direct(cluster, 1).publish(topic, b"x")
+    with FakeLookupd(listing(empty)) as quick, FakeLookupd(listing(full)) as slow:
+        with Relay(slow.address, delay=0.5) as relay:
+            with Client(lookupd=[quick.address, relay.address]) as nsq:
+                assert drain(nsq, topic, idle_timeout=0.05) == [b"x"]
+
+
+def test_an_answer_about_other_topics_does_not_show_that_lookupd_is_up(make_cluster, topic):
+    cluster = make_cluster()
+    nsq = cluster.client(timeout=1)
+    nsq.subscribe(topic, "c").close()
+    cluster.lookupds[0].freeze()
+    with pytest.raises(ConnectError, match="lookupd"):
+        nsq.subscribe(f"{topic}.other", "c", connect_timeout=0.5)
+
+
+def test_each_new_subscription_registers_its_channel(make_cluster, topic):
+    cluster = make_cluster()
+    nsq, lookupd = cluster.client(), cluster.lookupds[0].admin
+    with nsq.subscribe([f"{topic}.{number}" for number in range(10)], "c"):
+        with nsq.subscribe(topic, "c"):
+            assert lookupd.channels(topic) == ["c"]
+
+
 def test_a_topic_that_is_not_there_yet_is_waited_for_quietly(make_cluster, topic, caplog):
     cluster = make_cluster()
     with cluster.client().subscribe(topic, "c") as messages:

@@ -131,6 +131,18 @@ def test_a_second_ok_is_not_taken_for_the_next_message(many):
             nsq.publish("refused", b"x")
 
 
+def test_a_flush_waits_for_what_the_pipeline_has_already_sent():
+    def confirm_late(line):
+        time.sleep(0.2)
+        return frame(b"OK")
+
+    with FakeNsqd(PUB=confirm_late) as server, Client(server.address) as nsq:
+        with nsq.pipeline() as pipe:
+            pipe.publish("t", b"x")
+            eventually(lambda: b"PUB t" in server.commands)
+        assert pipe.confirmed == 1
+
+
 def test_a_publish_error_survives_a_process_pool():
     copy = pickle.loads(pickle.dumps(PublishError("why", 3, [("t", b"x")])))
     assert (str(copy), copy.confirmed, copy.unconfirmed) == ("why", 3, [("t", b"x")])

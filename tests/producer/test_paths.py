@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from simplensq import ConnectError, PublishError
+from simplensq import Backoff, ConnectError, PublishError
 from simplensq._producer.connection import PubConnection
 from tests.model import seeds
 from tests.model.producers import make_producer
@@ -137,3 +137,29 @@ def test_a_slow_handshake_is_not_cut_short_to_leave_time_for_other_nodes(make_wo
     world = make_world(nodes=3, round_trip=1.4)
     make_producer(world).publish("t", b"x")
     assert [node.connections for node in world.nodes] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("quiet", "connections"), [(20, 1), (600, 2)])
+def test_a_connection_that_a_firewall_may_have_forgotten_is_not_used(
+    make_world, quiet, connections
+):
+    world = make_world()
+    nsq = make_producer(world)
+    nsq.publish("t", b"first")
+    world.run(quiet)
+    nsq.publish("t", b"second")
+    assert world.nodes[0].connections == connections
+
+
+def test_a_node_that_has_worked_since_it_last_hung_is_soon_used_again(make_world):
+    world = make_world(nodes=2)
+    nsq, node = make_producer(world, reconnect=Backoff(maximum=1000)), world.nodes[0]
+    for attempt in range(3):
+        node.seconds_to_store = 4
+        for body in b"one", b"for each":
+            nsq.publish("t", body)
+        node.seconds_to_store = 0
+        world.run(10)
+        for _ in range(2):
+            nsq.publish("t", b"%d" % attempt)
+        assert node.publishes[b"%d" % attempt] == 1

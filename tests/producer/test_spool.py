@@ -13,6 +13,7 @@ import pytest
 
 from simplensq import AuthError, Client, ConnectError, PublishError, SpoolError
 from simplensq._producer.spool_file import Row, SpoolFile
+from simplensq._runtime.logs import RateLimitedLog
 from tests.support import (
     direct,
     drain,
@@ -24,6 +25,7 @@ from tests.support import (
     stored,
     totals,
 )
+from tests.support.stubs import FakeNsqd, frame
 
 FORMAT_1 = Path(__file__).with_name("spool-format-1.db")
 FIRST_ID = "(SELECT min(id) FROM waiting)"
@@ -77,6 +79,19 @@ def test_a_delay_is_kept_as_a_due_time(make_cluster, topic, path, offline):
         assert direct(cluster, spool=path).spool.flush() == 2
         assert next(messages).body == b"due"
         eventually(lambda: totals(cluster, topic)["deferred"] == 1)
+
+
+def test_delayed_messages_keep_their_own_delays_through_a_flush_that_fails(path, offline):
+    with offline() as nsq, nsq.pipeline() as pipe:
+        for delay in 1000, 1000, 2000, 3000:
+            pipe.publish("t", b"x", delay=delay)
+    with FakeNsqd(DPUB=frame(b"E_DPUB_FAILED DPUB failed no space", 1)) as broken:
+        with Client(broken.address, spool=path, timeout=0.2) as nsq, pytest.raises(PublishError):
+            nsq.spool.flush()
+    with FakeNsqd(DPUB=frame(b"OK")) as server, Client(server.address, spool=path) as nsq:
+        assert nsq.spool.flush() == 4
+    delays = [int(line.split()[2]) for line in server.commands if line.startswith(b"DPUB")]
+    assert sorted(round(delay / 10**6) for delay in delays) == [1, 1, 2, 3]
 
 
 def test_a_refusal_raises_and_a_later_one_blocks_nothing(
@@ -387,3 +402,8 @@ def test_without_a_file_sqlite_is_not_loaded(make_cluster, topic, path):
     """
     node = make_cluster(lookupds=0).nsqds[0]
     assert output_of(python(source, node.tcp_address, path, topic)) == "False\n"
+
+
+def test_a_record_that_is_rate_limited_names_the_code_that_logged_it(caplog):
+    RateLimitedLog().warning("something")
+    assert [record.pathname for record in caplog.records] == [__file__]

@@ -205,6 +205,24 @@ def test_a_sender_deletes_only_what_it_has_sent(path, offline, operation):
                 assert nsq.spool.flush() == 1
 
 
+@needs_posix("replacing a file that is open")
+def test_a_sender_leaves_another_row_that_has_the_same_id(path, offline):
+    def replace_and_confirm(line):
+        os.replace(other, path)
+        server._script["PUB"] = frame(b"OK")
+        return frame(b"OK")
+
+    other = path.with_name("other.db")
+    for file, topic in (path, "first"), (other, "second"):
+        with offline(spool=file) as nsq:
+            nsq.publish(topic, b"x")
+        with closing(sqlite3.connect(file, isolation_level=None)) as database:
+            database.execute("UPDATE waiting SET id = 1")  # Version 0.2 numbered rows so.
+    with FakeNsqd(PUB=replace_and_confirm) as server, Client(server.address, spool=path) as nsq:
+        nsq.spool.flush()
+    assert server.commands[-2:] == [b"PUB first", b"PUB second"]
+
+
 @needs_posix("removing a file that is open")
 def test_a_message_is_kept_although_the_file_is_removed_during_its_call(path, offline, monkeypatch):
     def remove_and_insert(*arguments):
