@@ -79,7 +79,7 @@ class RetryRule(Rule):
         self._buffer = buffer
         self._allocator = allocator
         self._touch = touch
-        self._suspect_chosen_at = -math.inf
+        self._suspect_chosen_at = self._suspect_began_at = -math.inf
         self._withheld_count = 0  # As of the last turn.
 
     def let_through(self, entries: list[Entry]) -> list[Entry]:
@@ -119,13 +119,15 @@ class RetryRule(Rule):
         buffer = self._buffer
         message, arrival = buffer.withheld[0]
         # A suspect that hangs must not hold up the other suspects for long.
-        is_overdue = turn.now > self._suspect_chosen_at + arrival.connection.terms.msg_timeout
+        is_overdue = turn.now > self._suspect_began_at + arrival.connection.terms.msg_timeout
         is_running = any(map(self._verdicts.is_suspect, self._running(turn).values()))
-        if buffer.messages or (is_running and not is_overdue):
+        has_batch = any(wait.has_batch for wait in turn.waits)  # That is to be finished first.
+        if buffer.messages or has_batch or (is_running and not is_overdue):
             return []
         self._suspect_chosen_at = turn.now
         if not self._allocator.is_settled(turn.now):
             return []  # What is on its way would time out after it, and follow it again.
+        self._suspect_began_at = turn.now
         # The nodes take turns from one crash to the next, or the nearest would always be first.
         choose = min if arrival.attempts(message[0]) % 2 else max
         return [choose(buffer.withheld, key=lambda entry: entry[1].connection.target)]

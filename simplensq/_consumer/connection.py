@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -73,6 +73,7 @@ class Connection:
         self._sent_rdy = 0
         self._heard_at = self._spoke_at = self._moved_at = now
         self._pings = 0
+        self._requeued_at = -math.inf
         self._awaits_reply_since = self._close_deadline = math.inf
         self._requeue_on_close: list[str] = []
 
@@ -121,6 +122,14 @@ class Connection:
     def send(self, command: bytes) -> None:
         self._commands.append(command)
         self._unwritten[self] = None
+
+    def requeue(self, message_ids: list[str], delays: Iterable[float], now: float) -> None:
+        self.send(b"".join(map(commands.req, message_ids, delays)))
+        self._requeued_at = now
+
+    def may_have_lost_requeue(self, seconds: float, now: float, went_silent: bool) -> bool:
+        """Tell whether a REQ was sent within ``seconds`` of when the connection last worked."""
+        return self._requeued_at > (self._heard_at if went_silent else now) - seconds
 
     def write(self, now: float) -> None:
         """Write as much as the socket takes."""

@@ -365,12 +365,19 @@ class Consumer(Handler):
             connection in self._connections.replaced,
         )
         # A window is marked as idle only during a turn, and there may have been none since.
-        silence = now - window.silent_since
-        is_long_idle = window.slots > 0 and silence > _SEEN_EMPTY + window.size.patience
-        is_idle = window.is_idle or is_long_idle
+        long_enough, went_silent = (
+            _SEEN_EMPTY + window.size.patience,
+            isinstance(cause, TimeoutError),
+        )
+        is_long_idle = window.slots > 0 and now - window.silent_since > long_enough
         # On a connection that went silent, a message may have been on its way.
-        is_expecting = window.promised and (not is_idle or isinstance(cause, TimeoutError))
-        was_busy = bool(window.in_flight or is_expecting or connection.is_receiving)
+        is_expecting = window.promised and (went_silent or not (window.is_idle or is_long_idle))
+        was_busy = bool(
+            window.in_flight
+            or is_expecting
+            or connection.is_receiving
+            or connection.may_have_lost_requeue(long_enough, now, went_silent)
+        )
         self._connections.remove(connection)
         self._delivery.in_flight.abandon(connection)
         self._delivery.allocator.remove(window, now)

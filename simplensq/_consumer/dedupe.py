@@ -1,7 +1,7 @@
 """Recognising repeats of messages that were finished a short while ago.
 
-Readers use it with no lock. A race can only make it forget a key early, and never skip a message
-that is not a repeat.
+All threads use it with no lock. A race can only make it forget a key early, and never skip a
+message that is not a repeat.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Dedupe:
         self._key = key
         self._log = RateLimitedLog()
         self.finished = _Recent()
-        """The key of each message that is finished goes here, even if it is None."""
+        """The key of each message that is finished goes here. None is ignored."""
         self._expired = _Recent()  # From an id to its key, as only the id may be finished.
 
     def is_repeat(self, message: Message) -> bool:
@@ -35,7 +35,7 @@ class Dedupe:
         try:
             key = self._key(message)
             if key in self.finished.newer or key in self.finished.older:
-                return key is not None
+                return True
         except Exception as error:
             self._log.error("dedupe failed on %s, so it is not skipped", message.id, cause=error)
         else:
@@ -60,8 +60,9 @@ class _Recent:
         self._size = 0
 
     def put(self, name: Hashable, value: Hashable = None) -> None:
+        if (key := name if value is None else value) is None:
+            return
         self.newer[name] = value
-        key = name if value is None else value
         self._size += len(key) if type(key) is str else _size_of(key)
         if len(self.newer) >= MAX_KEYS or 2 * self._size > MAX_SIZE:
             self.older, self.newer, self._size = self.newer, {}, 0

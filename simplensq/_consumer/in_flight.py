@@ -141,7 +141,7 @@ class InFlight:
             if arrival.connection.write_error:
                 arrival.connection.window.probe.allow_for(now, len(run))
             else:
-                arrival.connection.send(b"".join(map(commands.req, run, repeat(0))))
+                arrival.connection.requeue(run, repeat(0), now)
 
     def touch(self, message_id: str, now: float) -> None:
         """Restart a message's timeout, unless ``--max-msg-timeout`` would make that earlier."""
@@ -290,7 +290,7 @@ class InFlight:
             if arrival:
                 attempts = [*map(arrival.redeliveries.get, run, repeat(1))]
                 delays = map(partial(self._retries.requeued, now, delay), run, attempts)
-                arrival.connection.send(b"".join(map(commands.req, run, delays)))
+                arrival.connection.requeue(run, delays, now)
                 requeued += zip(run, attempts, strict=True)
                 self.changed_at = now
             else:

@@ -207,3 +207,27 @@ def test_a_late_finish_counts_for_a_later_subscription_and_keeps_nothing_alive(c
         assert next(messages).id == message_id
         first.finish()
     assert +totals(cluster, topic) == {"requeue_count": 2}
+
+
+def test_a_failure_that_comes_too_late_makes_no_dead_letter(cluster, topic):
+    nsq, dead = direct(cluster, msg_timeout=1), []
+    nsq.publish(topic, b"x")
+    options = {"max_attempts": 1, "dead_letter": dead.append, "auto_touch": False}
+    with nsq.subscribe(topic, "c", **options) as messages:
+        first, second = next(messages), next(messages)
+        first.requeue()
+        second.finish()
+    assert not dead
+
+
+def test_closing_one_subscription_leaves_the_others_delivery_of_a_message_alone():
+    def deliver(line):
+        return message(1, b"x") if line == b"RDY 1" else b""
+
+    with FakeNsqd(RDY=deliver) as server, Client(server.address) as nsq:
+        with nsq.subscribe("t", "c", limit=1) as first, nsq.subscribe("t", "c", limit=1) as second:
+            earlier, later = next(first), next(second)
+            assert earlier.id == later.id
+            first.close()
+            later.finish()
+            assert (second.stats.finished, first.stats.late) == (1, 0)

@@ -163,6 +163,20 @@ def test_a_message_that_was_never_acknowledged_has_an_error_too():
     assert "may kill its consumer" in str(dead[0].error)
 
 
+def test_a_batch_is_finished_in_nsqd_before_a_suspect_runs():
+    frames = iter([message(1, b"good"), message(2, b"suspect", attempts=3)])
+
+    def deliver(line):
+        return b"" if line == b"RDY 0" else next(frames, b"")
+
+    with FakeNsqd(RDY=deliver) as server, Client(server.address) as nsq:
+        messages = nsq.subscribe("t", "c", max_attempts=1, dead_letter=print)
+        batches = messages.batches(10, wait=600)
+        next(batches).finish()
+        assert next(batches)[0].body == b"suspect"
+        assert not messages._consumer.acks.finished
+
+
 def test_the_bare_body_goes_if_its_record_is_too_large(cluster, topic, caplog):
     nsq, body = direct(cluster), b"\xff" * (1 << 20)
     nsq.publish(topic, body)

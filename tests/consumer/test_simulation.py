@@ -341,3 +341,26 @@ def test_a_loop_that_once_waits_long_soon_has_its_prefetch_again(monkeypatch):
     resume()
     assert world.run(6, world.is_all_done)
     assert process.consumer.read_stats().returned
+
+
+def test_a_suspect_that_hangs_holds_up_the_next_for_one_timeout(monkeypatch):
+    world = World(monkeypatch, msg_timeout=5)
+    world.publish(2)
+    for stored in world.nodes[0].stored.values():
+        stored.attempts = 2
+    Process(world, lambda body: (500 if body == b"0" else 0, True), workers=2, max_attempts=1)
+    assert world.run(8, lambda: b"1" in world.done)
+
+
+@pytest.mark.parametrize("after", [0.001, 0.01])
+def test_a_drain_waits_for_a_message_whose_requeue_was_lost_with_its_connection(monkeypatch, after):
+    def job(body):
+        if is_first := world.tries[body] == 1:
+            world.after(after, world.nodes[0].clients[0].hang_up)
+        return 0, not is_first
+
+    world = World(monkeypatch, round_trip=0.03, msg_timeout=10)
+    world.publish(1)
+    process = Process(world, job, rate=1, idle_timeout=2)
+    assert world.run(60, lambda: process.outcomes)
+    assert world.is_all_done()
