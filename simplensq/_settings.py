@@ -117,7 +117,6 @@ class Settings:
             "simplensq._http.servers": not self.nsqds,
             "simplensq._wire.tls": self.tls or self.secret,
             "ssl": self.tls or self.secret,
-            "snappy": self.identity["snappy"],
             "sqlite3": self.spool,
         }
         return [name for name, is_needed in needs.items() if is_needed]

@@ -79,7 +79,7 @@ def fetch(
 
     :param wants_nodes: Add the nodes to a lookup of topics, unless lookupd fails to list them.
     """
-    lazy.restore_urllib3()
+    lazy.restore_modules()
     holders: dict[str, list[Address]] = {}
     faults: list[str] = []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -149,6 +150,8 @@ class Dialer:
             if is_ephemeral and not identity["deflate"]:
                 identity["output_buffer_size"] = -1
         tls = self._tls(address)
+        if sys.is_finalizing():  # The snappy library refuses to start then.
+            identity["snappy"] = False
         if identity["snappy"]:
             lazy.import_module("snappy")
         connect_by = min(deadline, monotonic() + patience)

@@ -26,10 +26,11 @@ def seconds(name: str, value: float, *, least: float = 0.0) -> float:
 def delay(name: str, value: float | timedelta) -> float:
     """Return the seconds of a delay that is given as a number or a ``timedelta``."""
     if not isinstance(value, int | float):
-        if not hasattr(value, "total_seconds"):  # Importing ``datetime`` would fail at exit.
+        # At exit, ``datetime`` cannot be imported, and total_seconds() crashes Python 3.13.0.
+        if not hasattr(value, "total_seconds"):
             kind = type(value).__name__
             raise TypeError(f"{name} must be a number of seconds or a timedelta, not {kind}")
-        value = value.total_seconds()
+        value = value.days * 86_400 + value.seconds + value.microseconds / 1e6
     return seconds(name, value)
 
 

@@ -6,7 +6,6 @@ import codecs
 import importlib
 import sys
 import threading
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -57,16 +56,15 @@ class ImportsAtExit:
     def close(self) -> None:
         for name in self.names:
             import_module(name)
-        if self.names:  # ``ssl`` and ``urllib3`` use these two, and the first use of each imports.
-            codecs.lookup("idna")
-            weakref.finalize(self, int).detach()
-            _kept.update(
-                each for each in sys.modules.copy().items() if each[0].startswith("urllib3")
-            )
+        if self.names:
+            codecs.lookup("idna")  # ``ssl`` and ``urllib3`` load this for their first host.
+            needed = {"urllib3", *sys.stdlib_module_names}
+            loaded = sys.modules.copy()
+            _kept.update({name: loaded[name] for name in loaded if name.split(".")[0] in needed})
 
 
-def restore_urllib3() -> None:
-    """Let urllib3 import its own modules, as it does for each request, while Python exits."""
+def restore_modules() -> None:
+    """While Python exits, let the imports work that an HTTP request makes inside functions."""
     if sys.is_finalizing():
         sys.modules.update(_kept)
 

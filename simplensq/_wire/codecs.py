@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from typing import Protocol
 
-from simplensq._runtime import lazy
 from simplensq.errors import ProtocolError
 
 _PIECE = 1 << 20  # The most that deflate may expand before its reader sees the result.
@@ -51,7 +50,7 @@ class Snappy:
     """Snappy's framed format. No chunk expands more than 22 times."""
 
     def __init__(self) -> None:
-        snappy = lazy.import_module("snappy")
+        import snappy
 
         self._compressor = snappy.StreamCompressor()
         self._decompressor = snappy.StreamDecompressor()

@@ -114,8 +114,9 @@ def test_a_finalizer_may_be_the_first_to_publish_as_python_exits(
         class Reporter:
             def __init__(self, *args, **options):
                 self.nsq = simplensq.Client(*args, **options)
+                self.delay = datetime.timedelta(milliseconds=1)
             def __del__(self):
-                self.nsq.publish(topic, "one", delay=datetime.timedelta(milliseconds=1))
+                self.nsq.publish(topic, "one", delay=self.delay)
                 self.nsq.publish_many(topic, iter(["two"]))
         reporter = Reporter(%s)
     """
