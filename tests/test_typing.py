@@ -29,7 +29,7 @@ nsq = simplensq.Client()
 def handle(work: object) -> None: ...
 """
 # These pages have functions with no annotations.
-UNANNOTATED = ("failures", "index", "workers")
+UNANNOTATED = ("workers",)
 
 
 def test_programs_pass_a_strict_check_and_a_misspelt_option_does_not(tmp_path):

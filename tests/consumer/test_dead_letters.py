@@ -220,3 +220,13 @@ def test_a_body_that_only_looks_like_a_record_is_not_one(change):
 @pytest.mark.parametrize("data", [b"[]", b"5", b'"format"', b"\xff", b"[" * 100_000], ids=len)
 def test_other_bodies_are_not_records(data):
     assert unwrap(data) is None
+
+
+def test_retries_that_overshoot_the_window_are_not_handed_back_untried():
+    frames = iter([message(1, b"a", attempts=2) + message(2, b"b", attempts=2)])
+    with FakeNsqd(RDY=lambda line: next(frames, b"")) as server, Client(server.address) as nsq:
+        options = {"max_attempts": 3, "dead_letter": print, "max_in_flight": 1, "duration": 5}
+        with nsq.subscribe("t", "c", **options) as messages:
+            for _ in "ab":
+                next(messages).finish()
+    assert not any(command.startswith(b"REQ") for command in server.commands)

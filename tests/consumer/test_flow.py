@@ -327,3 +327,29 @@ def test_a_busy_node_does_not_keep_every_scarce_slot(make_world):
     publish_at_random(world, 500, 2)
     assert world.run(1, world.is_all_done)
     assert median(world.latencies()) < FLUSH_TIMER
+
+
+def test_nothing_that_was_prefetched_before_a_standstill_is_yielded_after_it(make_world):
+    world = make_world()
+    world.publish(9000)
+    process = Process(world, lambda body: (0.1 if body == b"6000" else 0, True))
+    world.run(5, until=lambda: b"6000" in world.tries)
+    world.run(0.05)
+    prefetched = {each.body for each in world.nodes[0].in_flight.values()} - world.tries.keys()
+    process.consumer.resumed(world.now, gap=31)
+    process.consumer.wake()
+    assert world.run(10, world.is_all_done)
+    assert {attempts for _, body, attempts in world.calls if body in prefetched} == {2}
+
+
+def test_a_requeue_starts_the_idle_timeout_again(make_world):
+    world = make_world()
+    world.publish(1)
+    loop = Process(world, workers=0, idle_timeout=1).subscription.poll(lambda: None)
+    while not (message := next(loop)):
+        world.run(0.01)
+    assert next(loop) is None
+    world.run(0.9)
+    message.requeue(delay=0.5)
+    world.run(0.8)
+    assert next(loop).attempts == 2
