@@ -22,4 +22,7 @@ nsqd 1.3.0 can lose messages by itself, in two ways that are kept out of the ver
   flight, or taken out of flight for a REQ or a TOUCH, is in neither place and is not saved. So
   the node's relay drops every connection first, and SIGTERM follows once nsqd has let go of its
   consumers. Clients see what they would have: connections that end with no notice, in mid-traffic.
+
+A second part leaves the cluster alone, and breaks handlers and worker processes: see
+``workers_run``.
 """

@@ -7,6 +7,9 @@ import time
 
 from simplensq import Client, Subscription
 from simplensq._consumer.window_size import WindowSize
+from simplensq._workers.calls import Caller
+from simplensq._workers.pool import Pool
+from simplensq._workers.process import Process
 
 
 def finish_unhandled():
@@ -41,6 +44,18 @@ def keep_one_slot():
     WindowSize.choose_target = lambda *arguments: None
 
 
+def leave_zombies():
+    Process._reap_group = lambda process: True
+
+
+def hide_stall():
+    Pool.report_state = lambda pool: None
+
+
+def finish_failures():
+    Caller._fail = lambda caller, message, error: message.finish()
+
+
 def _leak(make):
     finish, calls, leaked = Client.finish, itertools.count(), []
 
@@ -61,6 +76,9 @@ BUGS = {
     "confirm-unsent": confirm_unsent,
     "overrun-deadline": overrun_deadline,
     "keep-one-slot": keep_one_slot,
+    "leave-zombies": leave_zombies,
+    "hide-stall": hide_stall,
+    "finish-failures": finish_failures,
     "leak-descriptors": lambda: _leak(lambda: os.open(os.devnull, os.O_RDONLY)),
     "leak-threads": lambda: _leak(_sleeping_thread),
     "leak-memory": lambda: _leak(lambda: b"x" * 2**19),

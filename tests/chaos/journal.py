@@ -55,4 +55,4 @@ class Stopwatch:
 
 def read_calls(path):
     """Return what a stopwatch logged, as `(call, seconds, raised)`."""
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]

@@ -21,11 +21,26 @@ class Usage(NamedTuple):
     mebibytes: int
 
 
+def status_of(pid):
+    """Return the fields of a process's status. There are none if it has gone."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except OSError:
+        return {}
+    return {name: value.strip() for name, value in (line.split(":", 1) for line in lines)}
+
+
+def usage_of(pid):
+    status = status_of(pid)
+    kibibytes = int(status.get("RssAnon", status["VmRSS"]).split()[0])
+    return Usage(len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]), kibibytes >> 10)
+
+
 class Worker:
     """A publisher or a consumer. After a restart, the new process adds to the same files."""
 
-    def __init__(self, name, folder, capacity, **arguments):
-        self.name = name
+    def __init__(self, name, folder, capacity, module="tests.chaos.worker", **arguments):
+        self.name, self._module = name, module
         self._counts, self._calls, self._errors = (
             folder / f"{name}.{kind}" for kind in ("counts", "calls", "errors")
         )
@@ -34,20 +49,20 @@ class Worker:
         self._process = None
 
     def start(self):
-        command = [sys.executable, "-m", "tests.chaos.worker", json.dumps(self._arguments)]
+        command = [sys.executable, "-m", self._module, json.dumps(self._arguments)]
         with open(self._calls, "a") as calls, open(self._errors, "a") as errors:
             self._process = subprocess.Popen(command, cwd=ROOT, stdout=calls, stderr=errors)
 
     def signal(self, number):
         self._process.send_signal(number)
 
-    def wait(self):
-        """Wait for a clean exit."""
+    def wait(self, status=0):
+        """Wait for it to exit with this status."""
         try:
             self._process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"{self.name} did not stop within {TIMEOUT} s") from None
-        if self._process.returncode:
+        if self._process.returncode != status:
             self.check_alive()
 
     def kill(self):
@@ -62,10 +77,15 @@ class Worker:
     def usage(self):
         """Memory is what the process has allocated; its mapped file of counts does not count."""
         self.check_alive()
-        proc = Path(f"/proc/{self._process.pid}")
-        status = dict(line.split(":", 1) for line in (proc / "status").read_text().splitlines())
-        kibibytes = int(status.get("RssAnon", status["VmRSS"]).split()[0])
-        return Usage(len(os.listdir(proc / "fd")), int(status["Threads"]), kibibytes >> 10)
+        return usage_of(self._process.pid)
+
+    def descendants(self):
+        """Map the id of each process below it to that process's status."""
+        everyone = {int(pid): status_of(pid) for pid in os.listdir("/proc") if pid.isdigit()}
+        family = [self._process.pid]
+        for parent in family:
+            family += [pid for pid, each in everyone.items() if int(each.get("PPid", 0)) == parent]
+        return {pid: everyone[pid] for pid in family[1:]}
 
     def counts(self):
         return self._counts.read_bytes()

@@ -64,12 +64,7 @@ class Outcome:
         for call, seconds in self.slowest.items():
             if seconds > DEADLINE + LATENESS + DISK_TIME * call.endswith(WITH_SPOOL):
                 yield f"{call} overran its deadline of {DEADLINE} s: {seconds:.2f} s"
-        for name, after in self.usage_after.items():
-            for kind, old, new, most in zip(
-                Usage._fields, self.usage_before[name], after, GROWTH, strict=True
-            ):
-                if new > old + most:
-                    yield f"{name} went from {old} to {new} {kind}"
+        yield from growth(self.usage_before, self.usage_after)
         for name, errors in self.errors.items():
             yield f"{name} wrote to stderr:\n{errors[-2000:]}"
 
@@ -95,9 +90,21 @@ class Outcome:
         yield f"\n{'call':27}raised   slowest, against a deadline of {DEADLINE} s"
         for call, seconds in sorted(self.slowest.items()):
             yield f"{call:28}{self.raised[call]:5}   {seconds:.2f}"
-        yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Usage._fields)
-        for name, after in self.usage_after.items():
-            pairs = zip(self.usage_before[name], after, strict=True)
-            yield f"{name:16}" + "".join(f"{old} -> {new}".rjust(13) for old, new in pairs)
+        yield from usage_table(self.usage_before, self.usage_after)
         yield ""
         yield from [f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"]
+
+
+def growth(before, after):
+    """Yield a complaint for each figure that has not stayed flat."""
+    for name, usage in after.items():
+        for kind, old, new, most in zip(Usage._fields, before[name], usage, GROWTH, strict=True):
+            if new > old + most:
+                yield f"{name} went from {old} to {new} {kind}"
+
+
+def usage_table(before, after):
+    yield f"\n{'start -> end':16}" + "".join(f"{kind:>13}" for kind in Usage._fields)
+    for name, usage in after.items():
+        pairs = zip(before[name], usage, strict=True)
+        yield f"{name:16}" + "".join(f"{old} -> {new}".rjust(13) for old, new in pairs)
