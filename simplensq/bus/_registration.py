@@ -54,8 +54,9 @@ class Registration:
         self._may_have_more = False
         self._ready_at = math.inf  # Since when a message has been waiting for its turn.
         self._hold_for = 0.0
-        self._reading = threading.RLock()  # Guards the two fields below.
+        self._reading = threading.RLock()  # Guards the three fields below.
         self._messages: Generator[Message | None, None, None] | None = None
+        self._is_waiting = False  # The last read has found no message.
         self._held: tuple[Message, tasks.Timer] | None = None
 
     def resume(self) -> None:
@@ -109,8 +110,11 @@ class Registration:
 
     def _read(self) -> Message | None:
         self._messages = self._messages or self._subscription.poll(self._on_ready)
+        self._is_waiting = False
         try:
-            return next(self._messages)
+            message = next(self._messages)
+            self._is_waiting = message is None
+            return message
         except StopIteration:
             self.has_ended = True
         except BaseException as error:
@@ -132,8 +136,7 @@ class Registration:
     def _begin_hold(self) -> None:
         longest = _LONGEST_REQUEST_HOLD if self.is_listener else math.inf
         with self._reading:
-            has_had_turn = self._ready_at == math.inf or self._busy.locked()
-            if not (has_had_turn or self._held) and (message := self._read()) is not None:
+            if self._is_waiting and (message := self._read()) is not None:
                 self._held = message, tasks.Timer(min(self._hold_for, longest), self._hand_back)
 
     def _end_hold(self) -> Message | None:
