@@ -31,8 +31,8 @@ class Caller:
 
     def handle_each(self, messages: Iterable[Message], handler: Handler) -> None:
         """Run the handler on each message, and finish, requeue or reject the message."""
-        generation = forks.generation  # This is ``forks.call``, without a call for each message.
         for message in messages:
+            generation = forks.generation  # This is ``forks.call``, without the cost of a call.
             try:
                 result = handler(message)
                 if forks.generation != generation:

@@ -8,6 +8,7 @@ call that the handler makes on its message, and a last one when the handler ends
 from __future__ import annotations
 
 import _thread
+import io
 import os
 import pickle
 import signal
@@ -95,12 +96,14 @@ class Report(NamedTuple):
 
 def main(descriptor: int) -> None:
     """Load the handler, and run it on each message until the parent closes the pipe."""
-    _die_with_parent()
-    sock = socket.socket(fileno=descriptor)
+    if sys.platform == "win32":
+        sock = socket.fromshare(os.read(0, io.DEFAULT_BUFFER_SIZE))
+    else:
+        sock = socket.socket(fileno=descriptor)
+        os.register_at_fork(after_in_child=sock.close)
     sock.setblocking(True)
     sock.set_inheritable(False)
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=sock.close)
+    _die_with_parent()
     with suppress(EOFError, ConnectionError), closing(Pipe(sock)) as pipe:
         setup = pipe.receive()
         try:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 _T = TypeVar("_T")
 
 generation = 0
 """It is higher in a forked child. It is read for each message, as ``os.getpid`` would be slower."""
+_forking_thread = 0
 
 
 def call(function: Callable[..., _T], *args: object) -> _T:
@@ -29,8 +31,10 @@ def call(function: Callable[..., _T], *args: object) -> _T:
     return result
 
 
-def exit_child(error: BaseException | None) -> NoReturn:
+def exit_child(error: BaseException | None) -> None:
     """End this process with the code and the output of a script that has ended with ``error``."""
+    if threading.get_ident() != _forking_thread:
+        return  # Under gevent, a child also has the greenlets that had nothing to do with the fork.
     code = error.code if isinstance(error, SystemExit) else error
     try:
         if isinstance(code, BaseException):
@@ -49,8 +53,8 @@ def flush_output() -> None:
 
 
 def _count() -> None:
-    global generation
-    generation += 1
+    global generation, _forking_thread
+    generation, _forking_thread = generation + 1, threading.get_ident()
 
 
 if sys.platform != "win32":

@@ -30,7 +30,7 @@ from simplensq._consumer.loops import Loops
 from simplensq._consumer.observer import Observer
 from simplensq._runtime import hooks, tasks
 from simplensq._runtime.clock import monotonic
-from simplensq._workers import child, forks
+from simplensq._workers import child
 from simplensq._workers.calls import Caller, Handler
 from simplensq._workers.child import Report, Setup
 from simplensq._workers.process import CHECK_INTERVAL, Process
@@ -79,7 +79,6 @@ class Pool:
         self.is_cancelled = self.is_closed = self.has_loop_ended = False
         self.workers = [Worker(self) for _ in range(count)]
         self._lock = threading.RLock()
-        self._generation = forks.generation
         hooks.close_at_exit(self)
 
     @property
@@ -99,12 +98,11 @@ class Pool:
 
     def close(self) -> None:
         """Kill the processes that are left. Any thread may call this."""
-        if forks.generation == self._generation:
-            self.is_cancelled = self.is_closed = True
-            for worker in self.workers:
-                worker.kill()
-            self.workers = []  # They refer to the pool, which keeps the subscription open.
-            self.report_state()
+        self.is_cancelled = self.is_closed = True
+        for worker in self.workers:
+            worker.kill()
+        self.workers = []  # They refer to the pool, which keeps the subscription open.
+        self.consumer.lacks_workers = False
 
 
 class Worker:

@@ -34,21 +34,24 @@ _PROGRAM = (
 class Process:
     """It leads a process group, so that what its handlers start is killed with it.
 
-    Its standard input is a pipe that nobody writes to. When that closes, the parent has gone.
+    Its standard input is a pipe that the parent keeps open. When that closes, the parent has gone.
 
     :param check: Called during each wait on ``pipe``. It raises to end the wait.
     """
 
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
+        self._parent_pid = os.getpid()
         with ExitStack() as theirs, ExitStack() as ours:
             near, far = socket.socketpair()
             ours.enter_context(near).settimeout(CHECK_INTERVAL)
             theirs.enter_context(far)
             read_end, write_end = os.pipe()
             theirs.callback(os.close, read_end)
-            ours.enter_context(open(write_end, "wb", buffering=0))
+            lifeline = ours.enter_context(open(write_end, "wb", buffering=0))
             self._popen = _launch(far.fileno(), read_end)
+            if sys.platform == "win32":  # There, a socket must be given to a running process.
+                lifeline.write(far.share(self._popen.pid))
             self._files = ours.pop_all()
         self.pipe = Pipe(near, self._check_while_waiting)
         hooks.reset_after_fork(self)
@@ -63,6 +66,8 @@ class Process:
 
     def kill(self) -> None:
         """Kill it and its group. Any thread may call this."""
+        if os.getpid() != self._parent_pid:
+            return
         with suppress(OSError):  # They have all exited.
             if sys.platform == "win32":
                 self._popen.kill()
@@ -105,9 +110,10 @@ def _launch(pipe: int, stdin: int) -> subprocess.Popen[bytes]:
     *interpreter, _, _, _ = spawn.get_command_line()  # Its options, without "-c" and what follows.
     command = [*interpreter, "-c", _PROGRAM, str(pipe), *map(str, sys.path)]
     if sys.platform == "win32":
-        os.set_handle_inheritable(pipe, True)
-        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe]})
-        return subprocess.Popen(command, stdin=stdin, startupinfo=inherited)
+        # A virtual environment's python.exe would start the real one, under another process id.
+        environment = os.environ | {"__PYVENV_LAUNCHER__": sys.executable}
+        real = getattr(sys, "_base_executable", sys.executable)
+        return subprocess.Popen([real, *command[1:]], stdin=stdin, env=environment)
     return subprocess.Popen(command, stdin=stdin, pass_fds=[pipe], start_new_session=True)
 
 

@@ -94,7 +94,8 @@ def fail_with_data(message):
     try:
         inner(message, Data()) if int(message.body) % 2 else next(generate(message, Data()))
     except KeyError as error:
-        raise ValueError(count if data else None) from error
+        failure = ValueError(count if data else None)
+        raise failure from error
 
 
 def fork(message):

@@ -70,7 +70,7 @@ def tries(folder):
 
 def is_running(pid):
     try:
-        return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+        return sys.platform == "linux" and ") Z" not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
 

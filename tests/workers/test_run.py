@@ -45,6 +45,9 @@ try:
         jobs = nsq.subscribe(sys.argv[2], "c", **options)
         stop = jobs.stop
         jobs.run(handler, **{arguments})
+except SystemExit:
+    assert bus._closed if {kind!r} == "bus" else jobs.stats.state == "disconnected"
+    raise
 finally:
     print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
 """
@@ -161,6 +164,30 @@ options = dict(max_attempts=1, backoff=None, dead_letter=report)
     lines = output_of(program, 143).splitlines()
     expected = [f"child {key} ValueError({code})" for key, code in codes.items()]
     assert sorted(lines) == sorted([*expected, "True"])
+
+
+@needs_posix("fork")
+@pytest.mark.parametrize("kind", ["one thread", "processes"])
+def test_a_fork_beside_a_worker_under_gevent_harms_neither(cluster, topic, tmp_path, kind):
+    pytest.importorskip("gevent")
+    direct(cluster).publish(topic, "slow")
+    source = f"""
+        from gevent import monkey; monkey.patch_all()
+        import atexit, functools, os, sys, time, simplensq
+        from tests.workers.handlers import obey
+        jobs = simplensq.Client(sys.argv[1]).subscribe(sys.argv[2], "c", limit=1)
+        with jobs.start(functools.partial(obey, sys.argv[3]), **{KINDS[kind]}):
+            while not os.listdir(sys.argv[3]):
+                time.sleep(0.01)
+            if not (pid := os.fork()):
+                atexit._run_exitfuncs()
+                time.sleep(0.6)
+                os._exit(7)
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        print(*jobs.stats[:3])
+    """
+    program = python(source, cluster.nsqds[0].tcp_address, topic, tmp_path)
+    assert output_of(program).splitlines() == ["7", "1 1 0"]
 
 
 @needs_posix("signals between processes")
