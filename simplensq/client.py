@@ -17,7 +17,6 @@ from simplensq._producer.arguments import (
     Body,
     check_bodies,
     check_body,
-    check_delay,
     check_iterable,
     check_topic,
 )
@@ -298,7 +297,7 @@ class Client:
         topic = check_topic(topic)
         if type(body) is not bytes or not 0 < len(body) <= commands.MAX_BODY:
             body = check_body(body)
-        delay = 0 if delay == 0 else check_delay(delay)
+        delay = 0 if delay == 0 else checks.delay("delay", delay)
         timeout = self._pool.timeout if timeout is None else checks.timeout("timeout", timeout)
         if self._telemetry is None:
             self._publish(topic, body, delay, timeout)
@@ -342,7 +341,7 @@ class Client:
         :param timeout: The seconds allowed with no progress, in place of the client's.
         """
         hooks.check_fork()
-        topic, delay = check_topic(topic), check_delay(delay)
+        topic, delay = check_topic(topic), checks.delay("delay", delay)
         check_iterable(bodies)
         if timeout is not None:
             checks.timeout("timeout", timeout)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from simplensq._runtime import checks
 from simplensq._wire import commands, names
 
 if TYPE_CHECKING:
-    from datetime import timedelta
+    pass
 
 Body = bytes | bytearray | memoryview | str
 
@@ -25,12 +24,6 @@ def check_topic(topic: str) -> str:
 @lru_cache(maxsize=1024)
 def _checked_topic(topic: str) -> str:
     return names.check("topic", topic)
-
-
-def check_delay(delay: float | timedelta) -> float:
-    if (type(delay) is int or type(delay) is float) and 0 <= delay <= checks.LONGEST:
-        return delay
-    return 0 if delay == 0 else checks.delay("delay", delay)
 
 
 def check_body(body: Any, name: str = "body") -> bytes:

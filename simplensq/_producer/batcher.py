@@ -348,9 +348,8 @@ class Batcher:
     def _split_and_retry(self, batch: _Batch, error: NSQError) -> None:
         """Publish whatever part of a failed batch is not itself at fault."""
         if not isinstance(error, ServerError) or error.code not in ("E_BAD_BODY", "E_BAD_MESSAGE"):
-            self._refusals[batch.topic, batch.delay_at(0)] = (
-                error  # Others like it would repeat it.
-            )
+            # Other messages like it would get the same refusal.
+            self._refusals[batch.topic, batch.delay_at(0)] = error
             return self._record(batch, error)
         bodies, limit = batch.bodies, error.limit
         good = [body for body in bodies if limit is None or len(body) <= limit]

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
-from simplensq._producer.arguments import Body, check_body, check_delay, check_topic
+from simplensq._producer.arguments import Body, check_body, check_topic
 from simplensq._producer.batcher import Batcher, unconfirmed_error
-from simplensq._runtime import hooks, hosts, tasks
+from simplensq._runtime import checks, hooks, hosts, tasks
 from simplensq._runtime.clock import monotonic
 from simplensq._runtime.logs import log
 from simplensq.errors import PublishError
@@ -87,7 +87,9 @@ class Pipeline:
         called to raise the :class:`PublishError`.
         """
         hooks.check_fork()
-        self._buffer.append((check_topic(topic), check_delay(delay), body := check_body(body)))
+        self._buffer.append(
+            (check_topic(topic), checks.delay("delay", delay), body := check_body(body))
+        )
         self._size += len(body) + _OVERHEAD
         if self._size >= _BUFFER_SIZE or self._batcher.cause or not self._running:
             self._hand_over(self._size >= _BUFFER_SIZE)

@@ -25,6 +25,8 @@ def seconds(name: str, value: float, *, least: float = 0.0) -> float:
 
 def delay(name: str, value: float | timedelta) -> float:
     """Return the seconds of a delay that is given as a number or a ``timedelta``."""
+    if (type(value) is int or type(value) is float) and 0 <= value <= LONGEST:
+        return value  # This may be called for each message.
     if not isinstance(value, int | float):
         # At exit, ``datetime`` cannot be imported, and total_seconds() crashes Python 3.13.0.
         if not hasattr(value, "total_seconds"):

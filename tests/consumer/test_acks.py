@@ -11,6 +11,7 @@ from datetime import timedelta
 import pytest
 
 from simplensq import Client
+from simplensq._net.transport import Transport
 from tests.support import consumers, direct, eventually, in_background, numbered, totals
 from tests.support.relay import Relay
 from tests.support.stubs import FakeNsqd, message
@@ -231,3 +232,14 @@ def test_closing_one_subscription_leaves_the_others_delivery_of_a_message_alone(
             first.close()
             later.finish()
             assert (second.stats.finished, first.stats.late) == (1, 0)
+
+
+def test_acks_all_arrive_if_the_socket_takes_a_few_bytes_at_a_time(cluster, topic, monkeypatch):
+    nsq, send = direct(cluster), Transport.send
+    nsq.publish_many(topic, numbered(200))
+    with nsq.subscribe(topic, "c", limit=200) as messages:
+        taken = list(messages)
+        monkeypatch.setattr(Transport, "send", lambda transport, data: send(transport, data[:7]))
+        for each in taken:
+            each.finish()
+        eventually(lambda: not +totals(cluster, topic))

@@ -313,3 +313,17 @@ def test_dedupe_counts_the_bytes_inside_a_key(make_cluster, topic, monkeypatch):
     nsq, bodies = make_cluster().client(), numbered(20, size=10_000)
     nsq.publish_many(topic, [*bodies, bodies[-1], bodies[0]])
     assert drain(nsq, topic, dedupe=lambda held: (held.topic, held.body)) == [*bodies, bodies[0]]
+
+
+def test_part_of_a_batch_does_not_hide_that_a_node_has_left_lookupd(make_cluster, topic):
+    cluster = make_cluster(nsqds=2)
+    for index in 0, 1:
+        direct(cluster, index).publish(topic, b"x")
+    eventually(lambda: len(cluster.lookupds[0].admin.lookup(topic)) == 2)
+    with cluster.client().subscribe(topic, "c", idle_timeout=0.5) as messages:
+        cluster.nsqds[1].stop()
+        eventually(lambda: len(messages.stats.nodes) == 1)
+        batches = messages.batches(10, wait=600)
+        next(batches).finish()
+        with pytest.raises(ConnectError, match="no longer listed"):
+            next(batches)

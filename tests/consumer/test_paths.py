@@ -228,3 +228,15 @@ def test_a_narrow_link_holds_no_more_than_can_be_read_in_closing(make_world, siz
     world.run(5)
     assert not world.nodes[0].in_flight
     assert world.nodes[0].commands["timeout"] == 0
+
+
+def test_a_drain_waits_for_a_body_that_begins_while_a_far_node_is_checked(make_world):
+    world = make_world(nodes=2)
+    world.nodes[0].link.path = Path(0.002, rate=30_000)
+    world.nodes[1].link.path = Path(0.6)
+    process = Process(world, idle_timeout=3)
+    assert world.run(10, lambda: world.nodes[0].commands["TOUCH"])
+    world.run(0.3)
+    world.publish(1, size=200_000)
+    assert world.run(30, lambda: process.outcomes)
+    assert world.is_all_done()

@@ -364,3 +364,16 @@ def test_a_drain_waits_for_a_message_whose_requeue_was_lost_with_its_connection(
     process = Process(world, job, rate=1, idle_timeout=2)
     assert world.run(60, lambda: process.outcomes)
     assert world.is_all_done()
+
+
+def test_a_retry_that_waits_behind_a_long_job_does_not_time_out(monkeypatch):
+    world = World(monkeypatch, nodes=2, msg_timeout=5)
+    Process(world, lambda body: (20, True), max_attempts=3)
+    world.run(1)
+    for index, node in enumerate(world.nodes):
+        node.is_paused = True
+        world.publish(1, index)
+        node.queue[0].attempts, node.is_paused = 1, False
+        node.deliver()
+    assert world.run(41, world.is_all_done)
+    assert [attempts for _, _, attempts in world.calls] == [2, 2]
