@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from itertools import pairwise
 
 import pytest
 
@@ -149,4 +148,6 @@ def test_an_emptied_channel_makes_nothing_late(make_cluster, topic, caplog):
 def test_a_nop_is_sent_even_if_heartbeats_are_stuck_behind_a_backlog():
     with FakeNsqd() as server, Client(server.address, heartbeat_interval=1) as nsq:
         with nsq.subscribe("t", "c"):
-            assert eventually(lambda: (b"SUB t c", b"NOP") in pairwise(server.commands))
+            eventually(lambda: server.commands.count(b"SUB t c") > 1)  # It gave up on the silence.
+    after_sub = server.commands[server.commands.index(b"SUB t c") + 1 :]
+    assert after_sub[:3] == [b"NOP", b"NOP", b"IDENTIFY"]  # The second begins the next handshake.
