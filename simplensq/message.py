@@ -53,7 +53,7 @@ class _Acknowledgeable:
     def finish(self) -> None:
         raise NotImplementedError
 
-    def _fail(self, error: Exception) -> bool:
+    def _fail(self, error: BaseException) -> bool:
         """Requeue or reject because of ``error``, and tell whether that has dealt with it."""
         raise NotImplementedError
 
@@ -67,10 +67,10 @@ class _Acknowledgeable:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool | None:
         if error is None:
             self.finish()
-        elif isinstance(error, Exception):
-            return self._fail(error)
-        else:
+        elif isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
             self._release()  # Ctrl-C or an exit is not the message's fault.
+        else:
+            return self._fail(error)
         return None
 
 
@@ -156,7 +156,7 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
             self.error = sys.exc_info()[1]
         return self._arrival.acks.requeue(self, delay, backoff)
 
-    def _fail(self, error: Exception) -> bool:
+    def _fail(self, error: BaseException) -> bool:
         self.error = error
         if isinstance(error, Reject):
             self.reject(error)
@@ -187,7 +187,7 @@ class Batch(_Acknowledgeable, list[Message]):
             if message._requeue(seconds, backoff):
                 backoff = False
 
-    def _fail(self, error: Exception) -> bool:
+    def _fail(self, error: BaseException) -> bool:
         self.requeue()
         return False
 

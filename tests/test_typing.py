@@ -28,17 +28,14 @@ import simplensq
 nsq = simplensq.Client()
 def handle(work: object) -> None: ...
 """
-# These pages have functions with no annotations.
-UNANNOTATED = ("workers",)
 
 
 def test_programs_pass_a_strict_check_and_a_misspelt_option_does_not(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "script.py").write_text(SCRIPT)
     for sample in samples():
-        waiver = "# mypy: allow-untyped-defs\n" if sample.id.startswith(UNANNOTATED) else ""
         file = tmp_path / f"{sample.id.replace('-', '_')}.py"
-        file.write_text(waiver + PRELUDE + sample.values[0], encoding="utf-8")
+        file.write_text(PRELUDE + sample.values[0], encoding="utf-8")
     examples = [path for path in ROOT.glob("examples/*.py") if not path.name.startswith("test_")]
     command = [sys.executable, "-m", "mypy", "--strict", tmp_path, *examples]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

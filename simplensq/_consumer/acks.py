@@ -294,7 +294,9 @@ class Acks:
     ) -> float | None:
         try:
             return checks.delay("the result of retry_delay", function(message))
-        except Exception as error:
+        except checks.FATAL:
+            raise
+        except BaseException as error:
             self.log.error("retry_delay failed, so %s gets the default", message.id, cause=error)
             return None
 
@@ -314,9 +316,9 @@ class Acks:
                 message.attempts,
                 reason,
             )
-        except checks.NotRun:
+        except checks.FATAL:
             raise
-        except Exception as error:
+        except BaseException as error:
             self.log.error("%s failed, so %s is requeued", _DEAD_LETTER, message.id, cause=error)
         finally:
             self.add(ack)

@@ -159,6 +159,8 @@ class Buffer:
         """Readers take nothing unless this is empty. Any thread may add to it."""
         self.quorum = 1
         """How many readers must be waiting for the subscription to be idle. ``run`` sets it."""
+        self.hold_for = 0.0
+        """Seconds for which a new message is kept at least. The bus sets it, if turns are late."""
         self.opens_at = -math.inf
         """A reader that has had to wait is not served before this. ``RateLimit`` sets it."""
         self.fresh_until = -math.inf

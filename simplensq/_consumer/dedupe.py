@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
 
+from simplensq._runtime import checks
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq.message import Message
 
@@ -36,7 +37,9 @@ class Dedupe:
             key = self._key(message)
             if key in self.finished.newer or key in self.finished.older:
                 return True
-        except Exception as error:
+        except checks.FATAL:
+            raise
+        except BaseException as error:
             self._log.error("dedupe failed on %s, so it is not skipped", message.id, cause=error)
         else:
             message._key = key

@@ -175,6 +175,7 @@ class Delivery:
             is_waiting=turn.asked > ready,
             is_quick=is_quick,
             least_slots=self._prefetch.least_slots,
+            negligible=self._prefetch.negligible,
         )
         return changed, released
 

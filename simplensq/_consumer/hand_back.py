@@ -87,7 +87,8 @@ class HandBack:
             spaced = max(now + _SURPLUS_WAIT, self._surplus_returns_at + _SURPLUS_SPACING)
             self._surplus_returns_at = min(spaced, now + LONGEST_WAIT)
             arrival.is_surplus, return_at = True, self._surplus_returns_at + 2 * turn.round_trip
-        arrival.return_at = min(return_at, now + arrival.connection.terms.msg_timeout / 3)
+        return_at = min(return_at, now + arrival.connection.terms.msg_timeout / 3)
+        arrival.return_at = max(return_at, now + self._buffer.hold_for)
         self.due = min(self.due, arrival.return_at)
         if len(entries) <= room:
             return entries

@@ -51,6 +51,8 @@ class Prefetch:
         """The depth is at its most, so no measurement can raise it."""
         self.longest_wait = LONGEST_WAIT
         """Seconds for which a message that arrives now is kept for the loop."""
+        self.negligible = 0.0
+        """Seconds that are not worth saving beside one job."""
         self.least_slots = 1
         """The free slots that an idle connection keeps."""
         self.due = -math.inf
@@ -123,7 +125,8 @@ class Prefetch:
             earning = growth(round_trip, least=_LEAST_EARNING)
             self._earned += done * (1 / _HAND_BACK_PRICE if self._is_cautious else earning)
             job = self._seconds / self._count
-            self._slow_job = job if horizon / 3 < job < _NEGLIGIBLE * round_trip else 0.0
+            self.negligible = job / _NEGLIGIBLE
+            self._slow_job = job if job > horizon / 3 and round_trip > self.negligible else 0.0
         mean_rate = self._count / (self._seconds + 1e-9)
         # One slow job lowers the mean for long, and the quick ones after it must not starve.
         self._capacity = fade * max(horizon * mean_rate, JITTER * round_trip * self._latest_rate)

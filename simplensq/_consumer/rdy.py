@@ -73,7 +73,7 @@ class Allocator:
         """Some connection cannot get a slot until a message is acknowledged."""
         self.has_been_idle = False
         """Some connection has been found empty."""
-        self._least_slots = 1
+        self._least_slots, self._negligible = 1, 0.0
         # Dicts serve as ordered sets.
         self.windows: dict[Window, None] = {}
         self.short: dict[Window, None] = {}
@@ -179,6 +179,7 @@ class Allocator:
         is_waiting: bool,
         is_quick: bool,
         least_slots: int,
+        negligible: float,
     ) -> dict[Window, None]:
         """Set ``rdy`` wherever it should change, and return the windows that may have changed.
 
@@ -187,8 +188,9 @@ class Allocator:
         :param is_waiting: The loop has nothing to work on.
         :param is_quick: It could take a message from every connection, so idle ones keep a slot.
         :param least_slots: What an idle connection keeps, where there is room.
+        :param negligible: Waiting so many seconds for each message would not slow the loop.
         """
-        self.due, self.is_blocked = math.inf, False
+        self.due, self.is_blocked, self._negligible = math.inf, False, negligible
         if least_slots > self._least_slots:
             self.short.update(self.windows)
         least = self._least_slots = least_slots
@@ -244,7 +246,7 @@ class Allocator:
                 continue
             size = window.size
             most = max(share, least, min(int(size.rate * FLUSH_TIMER), budget // _QUICK_SHARES))
-            if size.needs_second_slot and spare > 0:
+            if size.slow_round > self._negligible and spare > 0:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)
             slots = min(target, most, window.max_rdy - window.in_flight)

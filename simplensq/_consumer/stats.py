@@ -39,8 +39,8 @@ class Stats(NamedTuple):
     :ivar prefetched: Messages that have arrived, and that the loop has not taken yet.
     :ivar nodes: A :class:`NodeStats` for each topic on each node.
     :ivar state: The first of these that applies: ``disconnected`` (from every node, or closed),
-        ``paused``, ``stalled`` (unacknowledged messages fill ``max_in_flight``), ``backing off``,
-        ``working``, ``idle``.
+        ``paused``, ``stalled`` (unacknowledged messages fill ``max_in_flight``, or no worker
+        process can work), ``backing off``, ``working``, ``idle``.
     :ivar busy_for: The age in seconds of the oldest message that is taken and not acknowledged, or
         0.
     :ivar dead_lettered: Messages that ``dead_letter`` has taken.

@@ -119,8 +119,8 @@ class WindowSize:
         self.target = 1
         self.patience = BATCH_TIME + JITTER * round_trip
         """Seconds of silence after which its slots are not expected to fill."""
-        self.needs_second_slot = False
-        """One slot at a time is slow to fill, and only two can show whether the path is slow."""
+        self.slow_round = 0.0
+        """The seconds that one slot keeps taking to fill. Only two can show if the path is slow."""
         self._longest_wait = longest_wait
         self._longest_round = min(_LONGEST_ROUND + _HEADROOM * round_trip, longest_wait)
         self._cap = Cap()
@@ -192,7 +192,8 @@ class WindowSize:
         headroom = _HEADROOM * self.round_trip.seconds
         size = self.rate * min(batch_time + headroom, self._longest_round)
         is_drifting = now < self._drifts_until
-        self.needs_second_slot = is_drifting and self._slow_rounds >= _SLOW_ROUNDS
+        is_slow = is_drifting and self._slow_rounds >= _SLOW_ROUNDS
+        self.slow_round = self._last_round if is_slow else 0.0
         if is_drifting or now < self._fills_until:
             size, batch_time = max(size, self._backlog_size()), BATCH_TIME
         target = math.ceil(size) if size >= 2 else 1

@@ -83,6 +83,10 @@ class NotRun(TypeError):
     """A function of the user's returned something that would do its work later."""
 
 
+FATAL = (KeyboardInterrupt, SystemExit, NotRun)
+"""These are not the fault of a message, and the loop cannot go on. Any other fails a message."""
+
+
 def has_run(name: str, result: object) -> None:
     """Refuse a ``result`` that is an awaitable or a generator: the work in it has not been done."""
     if isinstance(result, Awaitable | Generator | AsyncGenerator):

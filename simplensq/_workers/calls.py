@@ -6,7 +6,6 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import cast
 
 from simplensq._runtime import checks
 from simplensq._runtime.logs import RateLimitedLog
@@ -15,9 +14,6 @@ from simplensq.errors import Reject
 from simplensq.message import Message
 
 Handler = Callable[[Message], object]
-
-FATAL = (KeyboardInterrupt, SystemExit, checks.NotRun)
-"""These are not the fault of a message, and the worker cannot go on. Any other fails a message."""
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -42,7 +38,7 @@ class Caller:
             except BaseException as error:
                 if forks.generation != generation:
                     forks.exit_child(error)
-                if isinstance(error, FATAL):
+                if isinstance(error, checks.FATAL):
                     message._release()
                     raise
                 self._fail(message, error)
@@ -64,7 +60,7 @@ class Caller:
         if not isinstance(error, Reject):
             template = "the handler failed on %s at attempt %d"
             self._log.error(template, message.id, message.attempts, cause=error)
-        message._fail(cast(Exception, error))
+        message._fail(error)
         free_locals(error)
 
 

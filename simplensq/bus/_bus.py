@@ -15,7 +15,7 @@ from simplensq._runtime import checks, hooks, tasks
 from simplensq._runtime.logs import RateLimitedLog, log
 from simplensq._wire import names
 from simplensq._workers import forks, signals
-from simplensq._workers.calls import FATAL, free_locals
+from simplensq._workers.calls import free_locals
 from simplensq.bus import _envelope as envelope
 from simplensq.bus._dispatcher import Dispatcher
 from simplensq.bus._registration import Registration
@@ -149,7 +149,7 @@ class Bus:
                 self.unsubscribe(sid)
             try:
                 checks.has_run("the handler", forks.call(handler, value, message.topic))
-            except FATAL:
+            except checks.FATAL:
                 raise
             except BaseException as error:
                 self._log.error("a subscriber failed on %s", message.id, cause=error)

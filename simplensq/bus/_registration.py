@@ -2,8 +2,8 @@
 
 A subscription hands back a message that its loop does not take within a second. While other
 handlers are slow, a registration would lose every message that way before its turn came. So one
-whose turns have been late takes its next message at once, and holds it until its turn. It still
-hands the message back, for another member of the group, if the turn is much later than usual.
+whose turns have been late has its subscription keep messages for longer. They still go back, for
+another member of the group, if a turn is much later than usual.
 """
 
 from __future__ import annotations
@@ -23,9 +23,8 @@ from simplensq.message import Message
 from simplensq.subscription import Subscription
 
 _RETRY = 1.0  # Seconds until a subscription that has raised an error is read again.
-_PREFETCH_WAIT = 1.0  # Seconds for which the subscription keeps a message by itself.
 _MARGIN = 2  # A message is held so many times as long as the latest turns have been late.
-_FADING = 0.99  # That time shrinks by this factor with each message.
+_FADING = 0.99  # That time shrinks by this factor with each turn.
 _LONGEST_REQUEST_HOLD = 3.0  # Another listener can then still reply within the default timeout.
 
 
@@ -53,11 +52,9 @@ class Registration:
         self._was_called = False  # Another thread called ``handle_next`` while this one was busy.
         self._may_have_more = False
         self._ready_at = math.inf  # Since when a message has been waiting for its turn.
-        self._hold_for = 0.0
-        self._reading = threading.RLock()  # Guards the three fields below.
+        self._buffer = subscription._consumer.buffer
+        self._longest_hold = _LONGEST_REQUEST_HOLD if is_listener else math.inf
         self._messages: Generator[Message | None, None, None] | None = None
-        self._is_waiting = False  # The last read has found no message.
-        self._held: tuple[Message, tasks.Timer] | None = None
 
     def resume(self) -> None:
         self._ready_at = math.inf
@@ -66,13 +63,11 @@ class Registration:
 
     def pause(self) -> None:
         self._subscription.pause()
-        self._hand_back()
 
     def cancel(self) -> None:
         """Stop calling the handler, and disconnect once it has returned."""
         self.is_cancelled = True
         self._subscription.stop()
-        self._hand_back()
         if self.timer:
             self.timer.cancel()
         if not self._busy.locked():
@@ -98,13 +93,9 @@ class Registration:
     def _take(self) -> Iterator[Message]:
         """Yield the message for this turn, if there is one."""
         lateness, self._ready_at = monotonic() - self._ready_at, math.inf
-        self._hold_for = max(self._hold_for, _MARGIN * lateness)
-        with self._reading:
-            message = self._end_hold()
-            if message is None or self._has_expired():
-                message = self._read()
-        if message is not None:
-            self._hold_for *= _FADING
+        hold_for = max(self._buffer.hold_for * _FADING, _MARGIN * lateness)
+        self._buffer.hold_for = min(hold_for, self._longest_hold)
+        if (message := self._read()) is not None:
             yield message
             self._may_have_more = True
 
@@ -127,34 +118,8 @@ class Registration:
         return None
 
     def _on_ready(self) -> None:
-        """The I/O thread calls this. Taking a message can run ``dead_letter``, so it does not."""
         self._ready_at = min(self._ready_at, monotonic())
         self._schedule()
-        if self._hold_for > _PREFETCH_WAIT:
-            tasks.spawn("bus hold", self._begin_hold)
-
-    def _begin_hold(self) -> None:
-        longest = _LONGEST_REQUEST_HOLD if self.is_listener else math.inf
-        with self._reading:
-            if self._is_waiting and (message := self._read()) is not None:
-                self._held = message, tasks.Timer(min(self._hold_for, longest), self._hand_back)
-
-    def _end_hold(self) -> Message | None:
-        if self._held is None:
-            return None
-        (message, timer), self._held = self._held, None
-        timer.cancel()
-        return message
-
-    def _hand_back(self) -> None:
-        with self._reading:
-            if (message := self._end_hold()) is not None:
-                message._release()
-
-    def _has_expired(self) -> bool:
-        """Tell whether the held message has timed out, or lost its connection."""
-        stats = self._subscription.stats
-        return stats.in_flight <= stats.prefetched
 
     def _handle(self, message: Message) -> object:
         try:

@@ -11,7 +11,7 @@ from simplensq._runtime import checks, hooks, tasks
 from simplensq._runtime.logs import RateLimitedLog
 from simplensq._wire import names
 from simplensq._workers import forks
-from simplensq._workers.calls import FATAL, free_locals
+from simplensq._workers.calls import free_locals
 from simplensq.bus import _envelope as envelope
 from simplensq.client import Client
 from simplensq.errors import NSQError, PublishError, ServerError
@@ -61,7 +61,7 @@ class Responder:
             value = forks.call(listener, self._serializer.unpack(request.value))
             checks.has_run("the listener", value)
             return envelope.dump_reply(request.id, self._serializer.pack(value))
-        except FATAL:
+        except checks.FATAL:
             raise
         except BaseException as error:
             self._log.error("a listener failed, and its error is sent as the reply", cause=error)

@@ -1,5 +1,6 @@
 """Rejecting messages, the records of dead letters, and the delay of retries."""
 
+import asyncio
 import json
 from datetime import datetime, timezone
 from pathlib import Path
@@ -230,3 +231,21 @@ def test_retries_that_overshoot_the_window_are_not_handed_back_untried():
             for _ in "ab":
                 next(messages).finish()
     assert not any(command.startswith(b"REQ") for command in server.commands)
+
+
+@pytest.mark.parametrize("where", ["the block", "dead_letter", "retry_delay"])
+def test_a_cancelled_error_is_a_failure_like_any_other(where):
+    def cancel(message):
+        raise asyncio.CancelledError
+
+    frames = iter([message(1, b"x")])
+    options = {} if where == "the block" else {where: cancel}
+    with FakeNsqd(RDY=lambda line: next(frames, b"")) as server, Client(server.address) as nsq:
+        taken = next(nsq.subscribe("t", "c", **options))
+        if where == "the block":
+            with pytest.raises(asyncio.CancelledError), taken:
+                cancel(taken)
+        else:
+            taken.reject() if where == "dead_letter" else taken.requeue()
+    (requeue,) = (command for command in server.commands if command.startswith(b"REQ"))
+    assert int(requeue.split()[2]) > 500

@@ -240,3 +240,13 @@ def test_a_drain_waits_for_a_body_that_begins_while_a_far_node_is_checked(make_w
     world.publish(1, size=200_000)
     assert world.run(30, lambda: process.outcomes)
     assert world.is_all_done()
+
+
+def test_a_little_jitter_does_not_make_a_slow_loop_fetch_ahead(make_world):
+    world = make_world()
+    Process(world, lambda body: (1.3, True))
+    world.run(1)
+    world.nodes[0].link.path = Path(0.002, jitter=0.001)
+    world.publish(40)
+    assert world.run(60, world.is_all_done)
+    assert not world.nodes[0].commands["REQ"]
