@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
@@ -20,7 +20,9 @@ _ID_DOC = "nsqd's id of 16 characters, then ``@`` and the origin. It is the same
 class Acknowledger(Protocol):
     """What takes a message's acknowledgements. It ignores all but the first."""
 
-    def finish(self, message: Message) -> None: ...
+    @property
+    def finish(self) -> Callable[[str, Message], None]:
+        """It takes the message's id and the message."""
 
     def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
         """Return False if the message had been acknowledged already."""
@@ -123,7 +125,7 @@ class Message(_Acknowledgeable, tuple[str, bytes]):
 
     def finish(self) -> None:
         """Tell nsqd that it has been dealt with. See :meth:`Client.finish`."""
-        self._arrival.acks.finish(self)
+        self._arrival.acks.finish(self[0], self)
 
     def requeue(self, *, delay: float | timedelta | None = None, backoff: bool = True) -> None:
         """Ask nsqd to deliver it again. See :meth:`Client.requeue`."""
@@ -178,7 +180,7 @@ class Batch(_Acknowledgeable, list[Message]):
     def finish(self) -> None:
         """Finish each message that has not been acknowledged yet."""
         for message in self:
-            message._arrival.acks.finish(message)
+            message._arrival.acks.finish(message[0], message)
 
     def requeue(self, *, delay: float | timedelta | None = None, backoff: bool = True) -> None:
         """Requeue each message that has not been acknowledged yet. That counts as one failure."""

@@ -186,6 +186,7 @@ class Acks:
         dedupe: Dedupe | None = None,
     ) -> None:
         self.held = held
+        self.finish = held.finish
         self._policies = policies
         self.dedupe = dedupe
         self._ioloop = ioloop
@@ -202,9 +203,6 @@ class Acks:
         """Count all that still comes as late, and let go of the subscription's other parts."""
         self._is_closed, self.wake = True, lambda: None
         self._policies, self.dedupe = Policies(), None
-
-    def finish(self, message: Message) -> None:
-        self.held.finish(message[0], message)
 
     def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
         """Requeue a message, or make it a dead letter. Return False if this is a repeat."""

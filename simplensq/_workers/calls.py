@@ -44,7 +44,7 @@ class Caller:
                 self._fail(message, error)
                 del message  # It refers to the error, whose traceback refers to this frame.
             else:
-                message._arrival.acks.finish(message)
+                message._arrival.acks.finish(message[0], message)
 
     def _check(self, message: Message, result: object) -> None:
         checks.has_run("the handler", result)

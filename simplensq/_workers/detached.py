@@ -42,7 +42,7 @@ class _Detached:
     def timestamp(self, message_id: str) -> float:
         return self._timestamp
 
-    def finish(self, message: Message) -> None:
+    def finish(self, message_id: str, message: Message) -> None:
         self._on_call(Call("finish", {}))
 
     def requeue(self, message: Message, delay: float | None, is_failure: bool) -> bool:
