@@ -31,6 +31,7 @@ FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
 JITTER = 1.5  # A round trip may take this many times its estimate with nothing amiss.
 
 _HEADROOM = 4  # The slots cover this many round trips, so an estimate may be that much too low.
+_PATIENCE = 3  # Slots that fill in one batch time on average seldom take this many times as long.
 _MEMORY = 8  # The rate of arrivals is averaged over this many windows.
 _LONGEST_ROUND = 2.5  # Seconds. Closing must read what is on its way within the default timeout.
 _TURNAROUND = 0.0004  # Seconds that nsqd and this process add to the shortest round trip.
@@ -199,7 +200,7 @@ class WindowSize:
         target = math.ceil(size) if size >= 2 else 1
         self.target = min(target, self._cap.slots) if now < self._cap.until else target
         if self.target > 1:
-            self.patience = 2 * batch_time + headroom
+            self.patience = _PATIENCE * batch_time + headroom
         else:
             self.patience = BATCH_TIME + JITTER * self.round_trip.seconds
 
