@@ -109,7 +109,7 @@ class Connection:
         if reply.text == frames.HEARTBEAT:
             self.send(commands.NOP)
         elif reply.text == frames.CLOSE_WAIT:
-            self.close_confirmed = True
+            self.close_confirmed, self._requeued_at = True, -math.inf  # Each REQ came before CLS.
         else:
             raise ProtocolError(f"it said {reply.text[:40]!r}, which answers nothing")
         return None

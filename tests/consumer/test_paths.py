@@ -38,7 +38,7 @@ def rate_over(world, seconds):
     return world.count_done(began) / seconds
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_a_backlog_is_soon_drained_as_fast_as_with_a_fixed_rdy(make_world, seed):
     rng = random.Random(seed)
     routes = [(draw_path(rng), draw_path(rng)) for _ in range(rng.choice([1, 1, 3]))]

@@ -134,7 +134,7 @@ def test_an_emptied_channel_makes_nothing_late(make_cluster, topic, caplog):
     cluster = make_cluster()
     nsq = direct(cluster)
     nsq.publish_many(topic, numbered(3000))
-    with nsq.subscribe(topic, "c", idle_timeout=0.1) as messages:
+    with nsq.subscribe(topic, "c", idle_timeout=0.1, duration=30) as messages:
         for count, held in enumerate(messages):
             if count == 1000:
                 eventually(lambda: messages.stats.prefetched)
@@ -142,6 +142,8 @@ def test_an_emptied_channel_makes_nothing_late(make_cluster, topic, caplog):
                 eventually(lambda: not messages.stats.prefetched)
             held.finish()
         assert (messages.stats.late, messages.stats.in_flight) == (0, 0)
+        nsq.publish(topic, b"The loop ended as idle, so it can go on.")
+        next(messages).finish()
     assert not caplog.records
 
 

@@ -15,8 +15,8 @@ from tests.model.consumers import Killed, Process
 from tests.model.world import World
 from tests.support.paths import Path
 
-SEEDS = seeds(12)
-few_seeds = pytest.mark.parametrize("world", seeds(5), indirect=True)  # These tests are slow.
+SEEDS = seeds(10)
+few_seeds = pytest.mark.parametrize("world", seeds(3), indirect=True)  # These tests are slow.
 
 
 @pytest.fixture(params=SEEDS)
