@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from simplensq._hints import Hint
 from simplensq._net import addresses
@@ -47,11 +47,6 @@ def spool_for_tests(path: str, folder: str) -> str:
     import hashlib
 
     return os.path.join(folder, TEST_SPOOLS, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
-
-
-def add_environment(options: dict[str, Any]) -> dict[str, Any]:
-    """For the command line, whose arguments have no types."""
-    return options | from_environment(options)
 
 
 class Servers:

@@ -56,8 +56,9 @@ class Subscription:
     def batches(self, size: int, *, wait: float = 1.0) -> Iterator[Batch]:
         """Yield lists of up to ``size`` messages, each at most ``wait`` seconds after its first.
 
-        A batch also ends early when ``max_in_flight`` lets no more be fetched. With
-        ``max_attempts``, a message on its last try comes in a batch of its own.
+        A batch also ends early when ``max_in_flight`` lets no more be fetched, or when
+        ``idle_timeout`` finds the queue empty. With ``max_attempts``, a message on its last try
+        comes in a batch of its own.
         """
         self._suspended.clear()
         return self._loops.batches(checks.integer("size", size), checks.seconds("wait", wait))

@@ -12,7 +12,7 @@ from simplensq._cli import terminal
 from simplensq._cli.arguments import above_zero
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime import logs
-from simplensq._settings import add_environment
+from simplensq._settings import from_environment
 
 if TYPE_CHECKING:
     import ssl
@@ -74,7 +74,10 @@ class Servers:
         self._args = args
         secret = _read_secret("--secret-file", args.secret_file)
         places = {"nsqd": args.nsqd, "lookupd": args.lookupd, "nsqd_http": args.nsqd_http}
-        self._options: dict[str, Any] = add_environment(places | {"auth_secret": secret}) | {
+        given = places | {"auth_secret": secret}
+        self._options: dict[str, Any] = {
+            **given,
+            **from_environment(given),
             "address_map": dict(args.address_map),
             "timeout": args.timeout,
             "tls": _tls_context(args),
