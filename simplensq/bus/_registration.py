@@ -101,11 +101,8 @@ class Registration:
 
     def _read(self) -> Message | None:
         self._messages = self._messages or self._subscription.poll(self._on_ready)
-        self._is_waiting = False
         try:
-            message = next(self._messages)
-            self._is_waiting = message is None
-            return message
+            return next(self._messages)
         except StopIteration:
             self.has_ended = True
         except BaseException as error:
