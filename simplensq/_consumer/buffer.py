@@ -20,7 +20,7 @@ class Arrival:
     return_at = math.inf
     """When its messages are handed back, if no reader has taken them. ``HandBack`` sets it."""
     is_surplus = False
-    """They came although the loop had enough, as several nodes sent. ``HandBack`` sets it."""
+    """More came than the loop had asked for, as idle slots were used. ``HandBack`` sets it."""
     review_at = -math.inf
     """None of its messages needs a TOUCH or times out before this. ``Timeouts`` sets it."""
 

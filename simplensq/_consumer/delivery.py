@@ -136,7 +136,7 @@ class Delivery:
             self.in_flight.hand_back(entries, now)
             return
         self._body_size = max(entries[0][1].size_each, self._body_size * _BODY_SIZE_FADE)
-        is_surplus = not self._prefetch.depth and len(buffer) >= turn.asked
+        is_surplus = not self._prefetch.depth and len(buffer) + len(entries) > turn.asked
         entries = self._hand_back.receive(turn, entries, room, is_surplus)
         if self._rules:
             entries, withheld = self._split(entries)

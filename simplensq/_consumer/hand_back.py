@@ -20,7 +20,7 @@ from simplensq._consumer.in_flight import InFlight
 from simplensq._consumer.prefetch import LONGEST_WAIT, Prefetch
 from simplensq.message import Message
 
-_SURPLUS_WAIT = 0.1  # Seconds that a message waits if it came only as several nodes sent at once.
+_SURPLUS_WAIT = 0.1  # Seconds that a message waits if a loop with no prefetch did not ask for it.
 _SURPLUS_SPACING = 0.01  # Those go back one by one, or one other consumer would get them all.
 _REPLY_TIME = 0.05  # Seconds that nsqd may need to act on a command, besides the round trips.
 _STEP_GROWTH = 4

@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import math
 
-BATCH_TIME = 0.0038  # Seconds of arrivals that make one read.
+BATCH_TIME = 0.0045  # Seconds of arrivals that make one read.
 FLUSH_TIMER = 0.025  # nsqd flushes this often anyway.
 JITTER = 1.5  # A round trip may take this many times its estimate with nothing amiss.
 

@@ -155,10 +155,10 @@ def test_a_slow_loop_takes_from_one_node_at_a_time_and_from_each_in_turn(make_wo
     assert not any(node.commands["REQ"] for node in world.nodes)
 
 
-@pytest.mark.parametrize("nodes", [1, 3, 20])
+@pytest.mark.parametrize(("nodes", "seed"), [(1, 0), (3, 0), (3, 1), (3, 11), (20, 0)])
 @pytest.mark.parametrize("is_warm", [False, True])
-def test_several_consumers_share_a_burst_of_slow_jobs(make_world, nodes, is_warm):
-    world, seconds_each = make_world(nodes=nodes), 0
+def test_several_consumers_share_a_burst_of_slow_jobs(make_world, nodes, seed, is_warm):
+    world, seconds_each = make_world(seed, nodes=nodes), 0
     for _ in range(8):
         Process(world, lambda body: (seconds_each, True))
     publish_at_random(world, 500, is_warm)
