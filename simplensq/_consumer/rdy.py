@@ -23,9 +23,9 @@ _SETTLE = 0.01  # Seconds that nsqd may take to obey a lower RDY.
 _SETTLE_EACH = 1e-5  # Seconds more for each slot, as nsqd may be filling them first.
 _IDLE_TURN = 0.025  # Seconds that an idle connection keeps a scarce slot, if no other is busy.
 _IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour of busy ones.
-# Small reads cost more CPU, so quick backlogs take turns with larger shares.
-_QUICK_SHARE = 0.05  # Such a share is what the connection brings in so many seconds.
-_QUICK_AT_ONCE = 3  # It leaves slots for this many connections all the same.
+# Small reads cost more CPU, so backlogs on nearby nodes take turns with larger shares. Far away,
+# slots that are left on a node which has run empty would be missed for too long.
+_NEAR_SHARE = 0.1  # Such a share is what the connection brings in so many seconds.
 _LONGEST_GAP = 60.0  # Seconds. A longer gap between messages says no more about their rate.
 
 
@@ -247,7 +247,9 @@ class Allocator:
                 self.is_blocked = not self._expected
                 continue
             size = window.size
-            most = max(share, least, min(int(size.rate * _QUICK_SHARE), budget // _QUICK_AT_ONCE))
+            most = max(share, least)
+            if size.round_trip.least < BATCH_TIME:
+                most = max(most, min(int(size.rate * _NEAR_SHARE), budget // 2))
             if size.slow_round > self._negligible and spare > 0:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)

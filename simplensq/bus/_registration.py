@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from functools import partial
 
 from simplensq._runtime import tasks
@@ -24,7 +24,7 @@ from simplensq.subscription import Subscription
 
 _RETRY = 1.0  # Seconds until a subscription that has raised an error is read again.
 _MARGIN = 2  # A message is held so many times as long as the latest turns have been late.
-_FADING = 0.99  # That time shrinks by this factor with each turn.
+_FADING = 0.99  # That time shrinks by this factor with each wait for a turn.
 _LONGEST_REQUEST_HOLD = 3.0  # Another listener can then still reply within the default timeout.
 
 
@@ -50,7 +50,6 @@ class Registration:
         self._caller = Caller(self._log)
         self._busy = threading.Lock()
         self._was_called = False  # Another thread called ``handle_next`` while this one was busy.
-        self._may_have_more = False
         self._ready_at = math.inf  # Since when a message has been waiting for its turn.
         self._buffer = subscription._consumer.buffer
         self._longest_hold = _LONGEST_REQUEST_HOLD if is_listener else math.inf
@@ -82,27 +81,29 @@ class Registration:
         if self.has_ended or not self._busy.acquire(blocking=False):
             return False
         try:
-            self._was_called = self._may_have_more = False
-            self._caller.handle_each(self._take(), self._handle)
+            self._was_called = False
+            if self._ready_at < math.inf:
+                self._note_lateness()
+            has_message = bool(taken := self._take())
+            self._caller.handle_each(taken, self._handle)
+            taken.clear()  # A failed message refers to its error, and so to this frame.
         finally:
             self._busy.release()
             if self.is_cancelled:
                 self._subscription.close()
-        return self._may_have_more or self._was_called
+        return has_message or self._was_called
 
-    def _take(self) -> Iterator[Message]:
-        """Yield the message for this turn, if there is one."""
+    def _note_lateness(self) -> None:
         lateness, self._ready_at = monotonic() - self._ready_at, math.inf
         hold_for = max(self._buffer.hold_for * _FADING, _MARGIN * lateness)
         self._buffer.hold_for = min(hold_for, self._longest_hold)
-        if (message := self._read()) is not None:
-            yield message
-            self._may_have_more = True
 
-    def _read(self) -> Message | None:
+    def _take(self) -> list[Message]:
+        """Return the message for this turn, if there is one."""
         self._messages = self._messages or self._subscription.poll(self._on_ready)
         try:
-            return next(self._messages)
+            message = next(self._messages)
+            return [] if message is None else [message]
         except StopIteration:
             self.has_ended = True
         except BaseException as error:
@@ -112,7 +113,7 @@ class Registration:
             # The other handlers must go on, and this subscription is still trying to connect.
             self._log.error("a bus subscription cannot be read: %s", error)
             tasks.Timer(_RETRY, self._schedule)
-        return None
+        return []
 
     def _on_ready(self) -> None:
         self._ready_at = min(self._ready_at, monotonic())
