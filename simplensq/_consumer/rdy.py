@@ -26,6 +26,7 @@ _IDLE_REST = 0.4  # Seconds that an idle connection may be passed over in favour
 # Small reads cost more CPU, so backlogs on nearby nodes take turns with larger shares. Far away,
 # slots that are left on a node which has run empty would be missed for too long.
 _NEAR_SHARE = 0.1  # Such a share is what the connection brings in so many seconds.
+_LARGEST_SHARE = 500  # Each node that runs empty keeps its share from the others for a while.
 _LONGEST_GAP = 60.0  # Seconds. A longer gap between messages says no more about their rate.
 
 
@@ -249,7 +250,7 @@ class Allocator:
             size = window.size
             most = max(share, least)
             if size.round_trip.least < BATCH_TIME:
-                most = max(most, min(int(size.rate * _NEAR_SHARE), budget // 2))
+                most = max(most, min(int(size.rate * _NEAR_SHARE), _LARGEST_SHARE, budget // 2))
             if size.slow_round > self._negligible and spare > 0:
                 most, spare = max(most, 2), max(spare, 2 - window.slots)
             target = max(size.target, least)
