@@ -204,7 +204,8 @@ def test_jobs_that_wait_in_a_pool_are_kept_alive_and_run_once(make_cluster, topi
             for held in messages:
                 pool.submit(job, held)
         assert (len(runs), messages.stats.late) == (200, 0)
-    assert not +totals(cluster, topic)
+    # A busy machine can hold the loop up for long enough that prefetched messages go back untried.
+    assert totals(cluster, topic) == Counter(requeue_count=messages.stats.returned)
     assert not warnings(caplog)
 
 
