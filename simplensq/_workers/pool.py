@@ -38,11 +38,12 @@ from simplensq.backoff import Backoff
 from simplensq.message import Message
 
 _EXIT_TIMEOUT = 10.0  # Seconds that a worker process gets for its exit hooks.
-_FIRST_START_LIMIT = (
-    300.0  # Nothing says yet how long a start takes, so this doubles with each try.
-)
-_START_LIMIT_FACTOR = 5  # A later start may take so many times as long as the first.
+_FIRST_START_LIMIT = 300.0  # Seconds, while nothing says yet how long a start takes.
+_START_LIMIT_FACTOR = 5  # A later start may take so many times as long as the slowest so far.
 _LEAST_START_LIMIT = 20.0  # A busy machine can make a quick start take this long.
+# A start that is cut off gives the next one twice as long. That is bounded, because one that hangs
+# through an outage must not be waited for long after it.
+_MOST_DOUBLINGS = 4
 _RESTART = Backoff(initial=0.5, maximum=10)
 
 # Linux resets a pipe only if the other side has left data unread. Others may after any crash.
@@ -116,7 +117,7 @@ class Worker:
         self._pool = pool
         self._process: Process | None = None
         self._began_at = 0.0  # When it has last begun to start, or to handle a message.
-        self._failed_starts = 0
+        self._failed_starts = self._slow_starts = 0
         self._wakes: SimpleQueue[None] = SimpleQueue()
 
     def work(self, caller: Caller) -> None:
@@ -170,12 +171,12 @@ class Worker:
             if pool.start_limit is None and isinstance(error, ChildProcessError):
                 raise
             self._failed_starts += 1
+            self._slow_starts += isinstance(error, TimeoutError)
             pool.consumer.acks.log.error("another worker process will be tried, as %s", error)
             return False
-        if pool.start_limit is None:
-            took = monotonic() - self._began_at
-            pool.start_limit = max(_START_LIMIT_FACTOR * took, _LEAST_START_LIMIT)
-        self.state, self._failed_starts = State.READY, 0
+        limit = _START_LIMIT_FACTOR * (monotonic() - self._began_at)
+        pool.start_limit = max(limit, pool.start_limit or _LEAST_START_LIMIT)
+        self.state, self._failed_starts, self._slow_starts = State.READY, 0, 0
         pool.report_state()
         return True
 
@@ -249,8 +250,8 @@ class Worker:
         if self.state is State.BUSY and waited >= pool.time_limit:
             raise TimeoutError(f"the handler was killed at its time_limit of {pool.time_limit:g} s")
         if self.state is State.STARTING:
-            limit = pool.start_limit or _FIRST_START_LIMIT * 2**self._failed_starts
-            if waited >= limit or pool.is_ending:
+            factor = 2 ** min(self._slow_starts, _MOST_DOUBLINGS)
+            if waited >= factor * (pool.start_limit or _FIRST_START_LIMIT) or pool.is_ending:
                 raise TimeoutError(f"a worker process had not started after {waited:.0f} s")
 
     def _end_process(self, grace: float) -> str:

@@ -178,6 +178,21 @@ def test_work_resumes_when_a_process_can_start_again(
     assert not any(map(is_running, tries(tmp_path)["starts"]))
 
 
+def test_a_replacement_that_needs_longer_to_start_gets_it(
+    cluster, topic, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("simplensq._workers.pool._LEAST_START_LIMIT", 0.4)
+    monkeypatch.setattr("simplensq._workers.pool._START_LIMIT_FACTOR", 0)
+    nsq, options = direct(cluster), {"initializer": partial(handlers.prepare, tmp_path)}
+    messages = nsq.subscribe(topic, "c", retry_delay=600)
+    with messages.start(partial(handlers.obey, tmp_path), processes=1, **options):
+        eventually(lambda: tries(tmp_path) and messages.stats.state == "idle")
+        (tmp_path / "start").write_text("slow")
+        nsq.publish_many(topic, ["kill", "good"])
+        eventually(lambda: messages.stats.finished, timeout=30)
+    assert "had not started" in caplog.text
+
+
 def test_stop_ends_a_start_that_hangs(cluster, topic, tmp_path):
     (tmp_path / "start").write_text("hang")
     with direct(cluster).subscribe(topic, "c") as messages:
