@@ -301,9 +301,7 @@ class Acks:
     def _make_dead_letter(self, message: Message, ack: Ack, reason: str) -> None:
         """Finish the message once ``dead_letter`` has taken it. Otherwise send ``ack``."""
         try:
-            if (
-                dead_letter := self._policies.dead_letter
-            ) is None:  # The subscription has just closed.
+            if (dead_letter := self._policies.dead_letter) is None:  # It has just been closed.
                 return
             checks.has_run("dead_letter", dead_letter(message))
             ack = Ack(Action.DEAD_LETTER, message.id, expired=ack.expired)

@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 from simplensq._consumer.buffer import Buffer, Entry, Turn
 from simplensq._consumer.rdy import Allocator
@@ -83,7 +83,7 @@ class RetryRule(Rule):
         self._withheld_count = 0  # As of the last turn.
 
     def let_through(self, entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in entries if entry[0][0] not in entry[1].redeliveries]
+        return [*filterfalse(self._verdicts.is_retry, entries)]
 
     def ceiling(self, turn: Turn) -> float:
         withheld, running = self._buffer.withheld, self._running(turn)

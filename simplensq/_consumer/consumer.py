@@ -360,15 +360,11 @@ class Consumer(Handler):
 
     def _lose(self, connection: Connection, cause: Exception, now: float) -> None:
         dialer, window, address = self.shared.dialer, connection.window, connection.target.address
-        error, was_replaced = (
-            dialer.diagnose(address, cause),
-            connection in self._connections.replaced,
-        )
+        error = dialer.diagnose(address, cause)
+        was_replaced = connection in self._connections.replaced
+        went_silent = isinstance(cause, TimeoutError)
         # A window is marked as idle only during a turn, and there may have been none since.
-        long_enough, went_silent = (
-            _SEEN_EMPTY + window.size.patience,
-            isinstance(cause, TimeoutError),
-        )
+        long_enough = _SEEN_EMPTY + window.size.patience
         is_long_idle = window.slots > 0 and now - window.silent_since > long_enough
         # On a connection that went silent, a message may have been on its way.
         is_expecting = window.promised and (went_silent or not (window.is_idle or is_long_idle))

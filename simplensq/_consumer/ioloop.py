@@ -21,9 +21,7 @@ _T = TypeVar("_T")
 
 _READ_SIZE = 1 << 20  # This holds a whole default window of small messages.
 _LONGEST_SLEEP = 0.25
-_SUSPENDED = (
-    1.5 * _LONGEST_SLEEP
-)  # Such a gap between two turns shows that the process stood still.
+_SUSPENDED = 1.5 * _LONGEST_SLEEP  # A longer gap between two turns is a standstill.
 _THREAD_EXIT = 0.05  # Seconds that the thread needs to end. It may have a new subscription instead.
 
 

@@ -17,9 +17,7 @@ from simplensq._consumer.buffer import Arrival, Buffer, Reader, Turn
 from simplensq._consumer.in_flight import InFlight
 
 _BUFFERING = 0.05  # Seconds that a message may spend in nsqd's buffer after its timeout has begun.
-_TOUCH_AFTER = (
-    1 / 3
-)  # Of its timeout. A TOUCH may then be delayed by as much again, and be in time.
+_TOUCH_AFTER = 1 / 3  # Of its timeout. A TOUCH that is delayed by as much again is still in time.
 _REVIEWS = 8  # A message is looked at so many times in one timeout, once it is old enough to touch.
 _LONGEST_SPACING = 1.0  # Seconds between sweeps. Each also gives the other rules a turn.
 _SHORTEST_SPACING = 0.02  # Seconds for which other subscriptions have the thread between sweeps.

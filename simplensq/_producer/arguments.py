@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from simplensq._wire import commands, names
-
-if TYPE_CHECKING:
-    pass
 
 Body = bytes | bytearray | memoryview | str
 

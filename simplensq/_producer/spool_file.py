@@ -200,7 +200,6 @@ class SpoolFile:
         """
 
         def read_and_rehearse(count: int, database: Connection) -> list[Stored]:
-
             rows = _read(database, "waiting", except_for=except_for, count=count)
             if not all(_delete(database, "waiting", stored) for stored in rows):
                 raise sqlite3.DatabaseError("a row is out of its place")
@@ -321,7 +320,6 @@ def _last_id(database: Connection, table: str) -> int:
 
 
 def _status(database: Connection) -> SpoolStatus:
-
     reason = "SELECT reason FROM refused ORDER BY id DESC LIMIT 1"
     found = database.execute(f"SELECT waiting, refused, size, ({reason}) FROM totals").fetchone()
     if not (found and all(isinstance(total, int) for total in found[:3])):

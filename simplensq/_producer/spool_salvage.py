@@ -103,7 +103,6 @@ def _ids_to_try(after: int, latest: int) -> list[int]:
 
 @contextmanager
 def _passing_over_damage() -> Iterator[None]:
-
     try:
         yield
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:

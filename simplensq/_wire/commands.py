@@ -106,7 +106,7 @@ def fin(message_ids: Sequence[str]) -> bytes:
 
 
 def req(message_id: str, delay: float) -> bytes:
-    return f"REQ {message_id[:16]} {_milliseconds(delay)}\n".encode()
+    return f"REQ {message_id[:16]} {round(delay * 1000)}\n".encode()
 
 
 def touch(message_id: str) -> bytes:
@@ -115,7 +115,3 @@ def touch(message_id: str) -> bytes:
 
 def _with_body(line: bytes, body: bytes) -> bytes:
     return b"".join((line, _length(len(body)), body))
-
-
-def _milliseconds(seconds: float) -> int:
-    return round(seconds * 1000)
