@@ -88,7 +88,6 @@ class Connection:
         except BlockingIOError:
             return
         self._heard_at, stream, has_only_replies = now, self._transport.stream, False
-        self.is_receiving = True  # The bytes may all stay in a layer, such as TLS.
         for read in stream.frames(data):
             self.is_receiving = stream.is_in_frame
             if read.replies:

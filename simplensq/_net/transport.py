@@ -88,10 +88,10 @@ class Transport:
             return data
         raise EOFError
 
-    def receive_through(self, scratch: memoryview) -> bytes:
-        """Do the same for a large read, where ``recv`` would map fresh pages each time."""
+    def receive_through(self, scratch: memoryview) -> memoryview:
+        """Do the same for a large read, and return the part of ``scratch`` that it has filled."""
         if count := self.socket.recv_into(scratch):
-            return scratch[:count].tobytes()
+            return scratch[:count]
         raise EOFError
 
     def close(self) -> None:

@@ -59,93 +59,99 @@ def has_redeliveries(stamps: list[bytes]) -> bool:
     return joined[9::10].count(1) < count or joined[8::10].count(0) < count
 
 
+class _PartMessage(NamedTuple):
+    """A message whose body has yet to come whole. It is gathered where it will stay."""
+
+    id: bytes
+    stamp: bytes
+    body: io.BytesIO
+    size: int
+
+
 class Parser:
     """Holds bytes until they make whole frames. It cannot be used after it has raised an error."""
 
     def __init__(self, max_message_size: int) -> None:
         self._max_message_size = max_message_size
         self._body_sizes: dict[bytes, int] = {}  # It maps each header that has been checked.
-        self._pieces: list[bytes] = []  # Joined once, when there is enough for a frame.
-        self._needed = _HEADER.size
-        self.buffered = 0
+        self._part: _PartMessage | None = None
+        self._rest = b""
+
+    @property
+    def is_in_frame(self) -> bool:
+        """Tell whether the start of a frame is waiting for its end."""
+        return bool(self._rest or self._part)
 
     def feed(self, data: bytes) -> None:
-        if data:
-            self._pieces.append(data)
-            self.buffered += len(data)
+        """Take bytes for ``reply``."""
+        self._rest += data
+        if len(self._rest) > 4 * MAX_REPLY:
+            raise ProtocolError("it sent far more than was asked for")
 
     def take_rest(self) -> bytes:
-        """Remove and return every byte that has not been parsed."""
-        data = b"".join(self._pieces)
-        self._pieces, self.buffered, self._needed = [], 0, _HEADER.size
+        """Remove and return every byte that ``reply`` has not parsed."""
+        data, self._rest = self._rest, b""
         return data
 
     def reply(self) -> Reply | None:
         """Parse one reply and no further, since what follows it may be in a new encoding."""
-        if self.buffered < self._needed:
+        if len(data := self._rest) < _HEADER.size:
             return None
-        data = self.take_rest()
         kind, end = self._measure(data, 0)
         if kind == MESSAGE:
             raise ProtocolError("it sent a message that was not asked for")
         if end > len(data):
-            self._needed = end
-            self.feed(data)
             return None
-        self.feed(data[end:])
+        self._rest = data[end:]
         return Reply(kind == ERROR, data[_HEADER.size : end])
 
-    def frames(self) -> Frames:
-        """Parse every whole frame."""
-        frames = Frames([], [], [], [], self.buffered)
-        if self.buffered < self._needed:
-            return frames
-        data, start = self.take_rest(), 0
-        while start + _HEADER.size <= len(data):
-            kind, end = self._measure(data, start)
-            if end > len(data):
-                self._needed = end - start
-                break
-            if kind == MESSAGE:
-                start = self._messages(data, start, frames)
-            else:
-                frames.replies.append(Reply(kind == ERROR, data[start + _HEADER.size : end]))
-                start = end
-        self.feed(data[start:])
+    def frames(self, data: bytes | memoryview) -> Frames:
+        """Take bytes, and parse every whole frame. No reference to ``data`` is kept."""
+        part, frames = self._part, Frames([], [], [], [], len(data) + len(self._rest))
+        if part:
+            earlier = part.body.tell()
+            data = data[part.body.write(data[: part.size - earlier]) :]
+            if part.body.tell() < part.size:
+                return frames
+            self._part = None
+            frames = Frames(
+                [], [part.id], [part.stamp], [part.body.getvalue()], frames.size + earlier
+            )
+        self._rest = self._parse(self._rest + data, frames)
         # Ids go back out in commands, where a space or a newline would be syntax.
         if frames.ids and not b"".join(frames.ids).isalnum():
             raise ProtocolError("it sent a message with a malformed id")
         return frames
 
-    def _messages(self, data: bytes, start: int, frames: Frames) -> int:
-        """Read the run of whole messages at ``start``; return where it ends.
-
-        This is the hot loop. Looking a header up in a dict is twice as quick as unpacking it.
-        """
+    def _parse(self, data: bytes, frames: Frames) -> bytes:
+        """Add the whole frames to ``frames``, and return what must be parsed again."""
         source = io.BytesIO(data)
-        source.seek(start)
-        read, known = source.read, self._body_sizes.get
-        _, ids, stamps, bodies, _ = frames
-        while (size := known(header := read(8)) or self._learn(header)) >= 0:
-            stamps.append(read(10))
-            ids.append(read(16))
-            bodies.append(read(last_size := size))
-        end = source.tell() - len(header)
-        if len(ids[-1]) + len(bodies[-1]) < 16 + last_size:  # The last one was cut short.
-            end -= _HEADER.size + len(stamps.pop()) + len(ids.pop()) + len(bodies.pop())
-        return end
-
-    def _learn(self, header: bytes) -> int:
-        """Return the size of the body that a message header announces; for any other, -1."""
-        if len(header) < _HEADER.size:
-            return -1
-        kind, end = self._measure(header, 0)
-        if kind != MESSAGE:
-            return -1
-        if len(self._body_sizes) >= _MAX_KNOWN_HEADERS:
-            self._body_sizes.clear()
-        self._body_sizes[header] = size = end - 4 - _MESSAGE_OVERHEAD
-        return size
+        read, known, body_size = source.read, self._body_sizes.get, 0
+        replies, ids, stamps, bodies, _ = frames
+        while True:
+            # This is the hot loop. Looking a header up in a dict is twice as quick as unpacking it.
+            while (size := known(header := read(8))) is not None:
+                stamps.append(read(10))
+                ids.append(read(16))
+                bodies.append(read(body_size := size))
+            if len(header) < _HEADER.size:
+                break
+            kind, end = self._measure(data, start := source.tell() - _HEADER.size)
+            if kind == MESSAGE:
+                if len(self._body_sizes) >= _MAX_KNOWN_HEADERS:
+                    self._body_sizes.clear()
+                self._body_sizes[header] = end - start - 4 - _MESSAGE_OVERHEAD
+                source.seek(start)
+            elif end > len(data):
+                return data[start:]
+            else:
+                replies.append(Reply(kind == ERROR, read(end - start - _HEADER.size)))
+        if ids and len(ids[-1]) < 16:  # The last message ends before its body.
+            return data[-_HEADER.size - len(stamps.pop()) - len(ids.pop()) - len(bodies.pop()) :]
+        if ids and len(bodies[-1]) < body_size:
+            self._part = _PartMessage(ids.pop(), stamps.pop(), io.BytesIO(bodies.pop()), body_size)
+            self._part.body.seek(0, io.SEEK_END)
+        return header
 
     def _measure(self, data: bytes, start: int) -> tuple[int, int]:
         """Check the header at ``start``; return the frame's type and where it ends."""

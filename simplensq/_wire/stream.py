@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from simplensq._wire.codecs import Layer
-from simplensq._wire.frames import MAX_REPLY, Frames, Parser, Reply
-from simplensq.errors import ProtocolError
+from simplensq._wire.frames import Frames, Parser, Reply
 
 _OK_FRAME = b"\0\0\0\6\0\0\0\0OK"
 
@@ -27,7 +26,7 @@ class Stream:
     @property
     def is_in_frame(self) -> bool:
         """Tell whether the start of a frame is waiting for its end."""
-        return self._parser.buffered > 0
+        return self._parser.is_in_frame
 
     def take_rest(self) -> bytes:
         """Remove and return whatever was read past the last frame."""
@@ -39,15 +38,13 @@ class Stream:
             commands = layer.encode(commands)
         return commands
 
-    def frames(self, data: bytes) -> Iterator[Frames]:
-        """Take bytes from the socket, and yield the whole frames in groups of bounded size."""
-        for piece in self._decode(data) if self._layers else (data,):
-            self._parser.feed(piece)
-            yield self._parser.frames()
+    def frames(self, data: bytes | memoryview) -> Iterator[Frames]:
+        """Take bytes from the socket, and give the whole frames in groups of bounded size."""
+        return map(self._parser.frames, self._decode(bytes(data)) if self._layers else (data,))
 
     def count_oks(self, data: bytes) -> int:
         """Return how many OKs these bytes are, without taking them, or 0 if they need parsing."""
-        if self._layers or self._parser.buffered:
+        if self._layers or self._parser.is_in_frame:
             return 0
         if data == _OK_FRAME:
             return 1
@@ -69,5 +66,3 @@ class Stream:
     def _buffer(self, pieces: Iterable[bytes]) -> None:
         for piece in pieces:
             self._parser.feed(piece)
-            if self._parser.buffered > 4 * MAX_REPLY:
-                raise ProtocolError("it sent far more than was asked for")
