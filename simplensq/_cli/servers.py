@@ -71,20 +71,18 @@ class Servers:
     """The shared options as arguments of ``Client``, with the files that they name read once."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args = args
         secret = _read_secret("--secret-file", args.secret_file)
-        places = {"nsqd": args.nsqd, "lookupd": args.lookupd, "nsqd_http": args.nsqd_http}
-        given = places | {"auth_secret": secret}
-        self._options: dict[str, Any] = {
-            **given,
-            **from_environment(given),
+        given = {"nsqd": args.nsqd, "lookupd": args.lookupd, "auth_secret": secret}
+        # The addresses in the environment do not go with --nsqd-http.
+        given |= from_environment(given, has_nsqd=bool(args.nsqd_http))
+        self._options: dict[str, Any] = given | {
+            "nsqd_http": args.nsqd_http,
             "address_map": dict(args.address_map),
             "timeout": args.timeout,
             "tls": _tls_context(args),
+            "lookupd_tls": _lookupd_tls_context(args, given["lookupd"]),
             "compression": args.compression,
         }
-        if args.nsqd_http:  # The addresses in the environment do not go with these.
-            self._options |= places
         if args.verbose:
             terminal.show_log("INFO")
         else:
@@ -105,6 +103,7 @@ class Servers:
             "nsqd": args.to_nsqd,
             "lookupd": args.to_lookupd,
             "nsqd_http": args.to_nsqd_http,
+            "lookupd_tls": _lookupd_tls_context(args, args.to_lookupd),
             "lookupd_token": None,
             "auth_secret": _read_secret("--to-secret-file", args.to_secret_file),
         }
@@ -112,28 +111,20 @@ class Servers:
 
     def client(self, **others: Any) -> Client:
         options = self._options | others
-        if _is_http_only(options):
+        if options["nsqd_http"] and not (options["nsqd"] or options["lookupd"]):
             raise Failure(Exit.USAGE, "messages do not travel over --nsqd-http; give --nsqd too")
-        if "https://" in str(options["lookupd"]).lower():
-            # A proxy with a public certificate may stand in front of a cluster with its own CA.
-            options["lookupd_tls"] = _tls_context(self._args, with_system_roots=True)
         return Client(**options)
 
-    def admin(self) -> ClusterAdmin:
-        if not _is_http_only(options := self._options):
-            return self.client().admin
+    def admin(self, **others: Any) -> ClusterAdmin:
         from simplensq.admin import ClusterAdmin
 
-        urls, timeout = options["nsqd_http"], options["timeout"]
-        return ClusterAdmin(nsqd_http=urls, timeout=timeout, tls=options["tls"])
+        options = self._options | others
+        del options["auth_secret"], options["compression"]  # These apply only to TCP.
+        return ClusterAdmin(**options)
 
     def quick_stats(self, topic: str) -> ClusterStats:
         """Ask for an optional check. A firewall at the HTTP port must not hold up the work."""
-        return self.client(timeout=min(self._args.timeout, _QUICK_TIMEOUT)).admin.stats(topic)
-
-
-def _is_http_only(options: dict[str, Any]) -> bool:
-    return bool(options["nsqd_http"]) and not (options["nsqd"] or options["lookupd"])
+        return self.admin(timeout=min(self._options["timeout"], _QUICK_TIMEOUT)).stats(topic)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -156,9 +147,14 @@ def _read_secret(option: str, path: str | None) -> bytes | None:
     raise Failure(Exit.USAGE, f"{option} is empty")
 
 
-def _tls_context(
-    args: argparse.Namespace, with_system_roots: bool = False
-) -> ssl.SSLContext | None:
+def _lookupd_tls_context(args: argparse.Namespace, lookupd: object) -> ssl.SSLContext | None:
+    context = _tls_context(args) if "https://" in str(lookupd).lower() else None
+    if context:  # A proxy with a public certificate may stand in front of a private CA's cluster.
+        context.load_default_certs()
+    return context
+
+
+def _tls_context(args: argparse.Namespace) -> ssl.SSLContext | None:
     if not args.tls and (args.tls_ca, args.tls_cert, args.tls_key) == (None, None, None):
         return None
     if args.tls_key and not args.tls_cert:
@@ -171,8 +167,6 @@ def _tls_context(
     loading = "--tls-ca"
     try:
         context = ssl.create_default_context(cafile=args.tls_ca)
-        if with_system_roots:
-            context.load_default_certs()
         loading = "--tls-cert with its key"
         if args.tls_cert:
             context.load_cert_chain(args.tls_cert, args.tls_key, refuse_passphrase)
