@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from simplensq._cli.failures import Exit, Failure
 from simplensq._cli.output import Output
-from simplensq._runtime.checks import LONGEST
+from simplensq._runtime import checks
 
-_LEAST = 0.001  # No timer is finer than a millisecond.
+_Number = TypeVar("_Number", int, float)
 _LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
 
 
@@ -74,20 +75,20 @@ def count(text: str) -> int:
 
 
 def positive(text: str, most: int = _LARGEST) -> int:
-    if not 0 < (value := count(text)) <= most:
-        raise argparse.ArgumentTypeError(
-            f"it must be at most {most}" if value else "it cannot be 0"
-        )
-    return value
+    return _checked(partial(checks.integer, most=most), count(text))
 
 
 def seconds(text: str) -> float:
-    if not 0 <= (value := float(text)) <= LONGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {LONGEST} seconds")
-    return value
+    return _checked(checks.seconds, float(text))
 
 
-def above_zero(text: str) -> float:
-    if not _LEAST <= (value := float(text)) <= LONGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from {_LEAST} to {LONGEST}")
-    return value
+def timeout(text: str) -> float:
+    return _checked(checks.timeout, float(text))
+
+
+def _checked(check: Callable[[str, _Number], _Number], value: _Number) -> _Number:
+    """Apply one of the library's checks. argparse puts the option's name before the reason."""
+    try:
+        return check("it", value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from simplensq import Client
 from simplensq._cli import terminal
-from simplensq._cli.arguments import above_zero
+from simplensq._cli.arguments import timeout
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime import logs
 from simplensq._settings import from_environment
@@ -48,9 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FROM=TO",
         help="connect to TO where nsqlookupd advertises the host:port FROM",
     )
-    add(
-        "--timeout", type=above_zero, default=5, metavar="SECONDS", help="for one step (default: 5)"
-    )
+    add("--timeout", type=timeout, default=5, metavar="SECONDS", help="for one step (default: 5)")
     add("--tls", action="store_true", help="insist on TLS, as the next three options do too")
     add("--tls-ca", metavar="FILE", help="trust this CA instead of the system's")
     add("--tls-cert", metavar="FILE", help="a client certificate")

@@ -50,6 +50,8 @@ def test_help_has_an_example_of_each_command(run):
         (["run", "t", "c", "--", "no-such-program"], 2, "cannot find 'no-such-program'"),
         (["run", "t", "c", "grep", "-v", "x"], 2, "put -- before it"),
         (["run", "t", "c", "--max-attempts=2", "--", "x"], 2, "needs --dead-letter"),
+        (["run", "t", "c", "--max-attempts=65536", "--", "x"], 2, "--max-attempts: it must be"),
+        (["run", "t", "c", "--rate=0", "--", "x"], 2, "--rate: it must be"),
         (["pub", "t", "x", "--secret", SECRET], 2, "no option --secret"),
         (["pub", "t", "x", "--secret-file", SECRET], 2, "cannot read --secret-file"),
         (["pub", "t", "x", "--tls-ca", __file__], 2, "cannot load --tls-ca"),

@@ -22,9 +22,10 @@ from typing import IO
 
 from simplensq import DeadLetterTopic, Message, Reject
 from simplensq._cli import names, servers, signals
-from simplensq._cli.arguments import above_zero, add_end_options, positive, word, word_after_dashes
+from simplensq._cli.arguments import add_end_options, positive, timeout, word, word_after_dashes
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime import tasks
+from simplensq._runtime.checks import LONGEST
 from simplensq._wire.names import check_durable
 
 EXAMPLES = """
@@ -34,6 +35,7 @@ EXAMPLES = """
 
 _REJECTED = 65  # EX_DATAERR in sysexits.h.
 _MOST_ATTEMPTS = 65_535  # nsqd counts them in 16 bits.
+_LEAST_RATE = 0.001
 _UNUSABLE = (errno.ENOENT, errno.ENOEXEC, errno.EACCES)  # No later try to start it can do better.
 
 
@@ -45,8 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("words", type=word_after_dashes, metavar="COMMAND", nargs="+")
     add_end_options(parser)
     add("--workers", type=positive, default=1, metavar="N", help="jobs at once (default: 1)")
-    add("--rate", type=above_zero, metavar="N", help="start at most this many jobs a second")
-    add("--time-limit", type=above_zero, metavar="SECONDS", help="kill a job after this long")
+    add("--rate", type=_rate, metavar="N", help="start at most this many jobs a second")
+    add("--time-limit", type=timeout, metavar="SECONDS", help="kill a job after this long")
     attempts = partial(positive, most=_MOST_ATTEMPTS)
     add("--max-attempts", type=attempts, metavar="N", help="give a message up after N failures")
     add("--dead-letter", metavar="TOPIC", help="gets a record of each message that is given up")
@@ -159,6 +161,12 @@ class _Jobs:
             raise ChildProcessError(
                 f"exit code {code}" if code > 0 else f"killed by signal {-code}"
             )
+
+
+def _rate(text: str) -> float:
+    if not _LEAST_RATE <= (value := float(text)) <= LONGEST:
+        raise argparse.ArgumentTypeError(f"it must be from {_LEAST_RATE} to {LONGEST}, not {text}")
+    return value
 
 
 def _nameless_file() -> IO[bytes]:
