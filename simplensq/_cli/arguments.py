@@ -13,6 +13,7 @@ from simplensq._runtime import checks
 
 _Number = TypeVar("_Number", int, float)
 _LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
+_END_OF_OPTIONS = "--\0"  # It stands for "--", so that no option takes its value from beyond that.
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +25,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=100),
             allow_abbrev=False,  # A new option must not break a crontab.
         )
+        self.add_argument(_END_OF_OPTIONS, action="store_true", help=argparse.SUPPRESS)
 
     def parse(self, argv: list[str]) -> argparse.Namespace:
         """Take options and positionals in any order. Everything after ``--`` is positional."""
@@ -31,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         # one in front hides a dash from argparse, and ``word`` takes it off again.
         end = argv.index("--") if "--" in argv else len(argv)
         args, unknown = self.parse_known_intermixed_args(
-            argv[:end] + [f"\0{argument}" for argument in argv[end + 1 :]]
+            [*argv[:end], _END_OF_OPTIONS, *(f"\0{argument}" for argument in argv[end + 1 :])]
         )
         # No value is quoted, in case somebody has tried to give a secret as an argument.
         if options := [text.partition("=")[0] for text in unknown if text.startswith("-")]:

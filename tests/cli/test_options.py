@@ -55,6 +55,7 @@ def test_help_has_an_example_of_each_command(run):
         (["pub", "t", "x", "--secret", SECRET], 2, "no option --secret"),
         (["pub", "t", "x", "--secret-file", SECRET], 2, "cannot read --secret-file"),
         (["pub", "t", "x", "--tls-ca", __file__], 2, "cannot load --tls-ca"),
+        (["pub", "t", "--spool", "--", "x"], 2, "--spool: expected one argument"),
         (["pub", "t", "x", "--spool-limit=0"], 2, "--spool-limit"),
         (["stats", "--nsqd=127.0.0.1:1", "--nsqd-http=[::1]:2,[::1]:3"], 2, "one --nsqd-http for"),
         (["sub", "t", "c", "--idle-timeout=nan"], 2, "--idle-timeout"),
