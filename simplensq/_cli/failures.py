@@ -11,6 +11,7 @@ from simplensq import (
     ConnectError,
     NSQError,
     ProtocolError,
+    PublishError,
     ServerError,
     SpoolError,
     TLSError,
@@ -86,6 +87,8 @@ def explain(error: BaseException, wording: Mapping[Hint, str] = WORDING) -> Fail
         return error
     if isinstance(error, Interrupted):
         return Failure(128 + error.signal, f"stopped by {error.signal.name}")
+    if isinstance(error, PublishError):  # Each command says in its own terms how far it got.
+        error = error.__cause__ or error
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
     return Failure(next(codes, Exit.OTHER_FAILURE), Text(error).worded(wording))
 

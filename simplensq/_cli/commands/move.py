@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> None:
             try:
                 mover.move_all()
             except (NSQError, signals.Interrupted) as error:
-                failure = _explain(error, destination is source)
+                is_other = destination is not source and isinstance(error, PublishError)
+                failure = explain(error, DESTINATION_WORDING if is_other else WORDING)
                 raise failure.adding(f"{mover.moved} moved") from None
     output.print(f"moved: {mover.moved}")
     if is_new and mover.moved:
@@ -216,12 +217,6 @@ def _report_what_stays(source: servers.Servers, topic: str, channel: str) -> boo
     if staying := ", ".join(f"{count} {state}" for state, count in counts.items() if count):
         terminal.report(f"still in {topic}/{channel}: {staying}")
     return bool(found.in_flight or found.deferred or (is_paused and waiting))
-
-
-def _explain(error: BaseException, is_same_cluster: bool) -> Failure:
-    if not isinstance(error, PublishError):
-        return explain(error)
-    return explain(error.__cause__ or error, WORDING if is_same_cluster else DESTINATION_WORDING)
 
 
 def _refuse_endless_move(source: servers.Servers, destination: servers.Servers, topic: str) -> None:

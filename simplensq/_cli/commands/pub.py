@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
             if not args.whole:
                 unit = "body" if args.bodies else "line"
                 progress += f"; the first unconfirmed is {unit} {_first_unconfirmed(chunk, error)}"
-            raise explain(error.__cause__ or error).adding(progress) from None
+            raise explain(error).adding(progress) from None
         except (Failure, signals.Interrupted) as error:
             raise explain(error).adding(f"{confirmed} confirmed") from None
 

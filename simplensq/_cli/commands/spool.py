@@ -57,7 +57,7 @@ def _flush(file: SpoolFile, args: argparse.Namespace) -> None:
             progress = f"{error.confirmed} sent"
             if not isinstance(error.__cause__, SpoolError):
                 progress += f", {len(nsq.spool)} waiting"
-            raise explain(error.__cause__ or error).adding(progress) from None
+            raise explain(error).adding(progress) from None
     _show({"sent": sent}, args.json)
     if (refused := file.status().refused) > refused_before:
         raise Failure(Exit.REFUSED, f"{refused} message(s) were refused; see 'spool refused'")
