@@ -1,7 +1,11 @@
 import base64
 import json
 import os
+import select
 import shutil
+import sys
+
+import pytest
 
 from tests.cli.program import tcp
 from tests.producer.test_spool import FORMAT_1
@@ -53,6 +57,18 @@ def test_refused_messages_that_could_not_be_printed_are_not_discarded(start, run
     os.close(reading)
     start("spool", "refused", path, "--discard", stdout=writing).finish(code=141)
     os.close(writing)
+    assert json.loads(run("spool", "status", path, "--json").out)["refused"] == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs FIONREAD for a writer")
+def test_refused_messages_that_are_left_in_a_pipe_are_not_discarded(start, run, tmp_path):
+    path = shutil.copy(FORMAT_1, tmp_path)
+    reading, writing = os.pipe()
+    program = start("spool", "refused", path, "--discard", stdout=writing)
+    os.close(writing)
+    assert select.select([reading], [], [], 15)[0]
+    os.close(reading)
+    program.finish(code=141)
     assert json.loads(run("spool", "status", path, "--json").out)["refused"] == 1
 
 

@@ -71,6 +71,8 @@ def _print_refused(file: SpoolFile, discard: bool) -> None:
             bodies = row.bodies() or [row.packed]  # A damaged record is printed as it is.
             output.print("\n".join(json.dumps(fields | body_field(body)) for body in bodies))
         if discard:
+            while not output.deliver(1):  # The reader of a pipe may exit before it takes the lines.
+                pass
             output.sync()
             file.discard_refused(step)
 
