@@ -7,6 +7,7 @@ into a line and an exit code.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ def _run(argv: list[str]) -> None:
         parser = Parser(f"simplensq {name}", command.__doc__, command.EXAMPLES)
         parser.set_defaults(command=name)
         command.configure(parser)
+        gc.freeze()  # Searching the loaded modules for garbage at exit is a tenth of a short run.
         command.run(parser.parse(argv[1:]))
     else:
         raise Failure(Exit.USAGE, f"begin with a command: {', '.join(_COMMANDS)}; see --help")
