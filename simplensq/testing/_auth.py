@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import json
-import socketserver
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from http.server import BaseHTTPRequestHandler
-from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 from simplensq._runtime import checks
+from simplensq.testing._http_server import HTTPServer
 from simplensq.testing._ports import HOST
 
 _PERMISSIONS = ("publish", "subscribe")
@@ -82,32 +78,32 @@ class AuthServer:
         self.ttl = 3600
         self.requests = []
         self._port = port
-        self._listener: _Listener | None = None
+        self._server: HTTPServer | None = None
 
     def start(self) -> None:
         """Listen, always on the same port."""
-        if self._listener is None:
-            self._listener = _Listener(self, self._port)
-            threading.Thread(
-                target=self._listener.serve_forever,
-                kwargs={"poll_interval": 0.02},
-                name="simplensq-auth-server",
-                daemon=True,
-            ).start()
+        if self._server is None:
+            self._server = HTTPServer("simplensq-auth-server", self._answer, self._port)
 
     def stop(self) -> None:
         """Refuse connections, as in an outage."""
-        if self._listener is not None:
-            self._listener.shutdown()
-            self._listener.server_close()
-            self._listener = None
+        if self._server is not None:
+            self._server.close()
+            self._server = None
 
-    def _answer(self, request: AuthRequest) -> tuple[int, dict[str, Any]]:
+    def _answer(self, method: str, path: str, query: dict[str, str]) -> tuple[int, bytes]:
+        request = AuthRequest(
+            secret=query.get("secret", ""),
+            remote_ip=query.get("remote_ip", ""),
+            tls=query.get("tls") == "true",
+            common_name=query.get("common_name", ""),
+        )
         self.requests.append(request)
         if (grants := self.grants.get(request.secret)) is None:
-            return 403, {"message": "NOT_AUTHORIZED"}
+            return 403, b'{"message": "NOT_AUTHORIZED"}'
         granted = [asdict(Grant(each) if isinstance(each, str) else each) for each in grants]
-        return 200, {"ttl": self.ttl, "identity": "simplensq.testing", "authorizations": granted}
+        answer = {"ttl": self.ttl, "identity": "simplensq.testing", "authorizations": granted}
+        return 200, json.dumps(answer).encode()
 
 
 def read_grants(auth: Grants) -> GrantTable:
@@ -123,39 +119,3 @@ def read_grants(auth: Grants) -> GrantTable:
     if not grants or "" in grants:
         raise ValueError("auth needs a secret that is not empty")
     return grants
-
-
-class _Listener(socketserver.ThreadingTCPServer):
-    # HTTPServer is not used, because it asks DNS for its own name, which may take seconds.
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 128
-
-    def __init__(self, owner: AuthServer, port: int) -> None:
-        super().__init__((HOST, port), _Handler)
-        self.owner = owner
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Listener
-    timeout = 5
-
-    def do_GET(self) -> None:
-        query = dict(parse_qsl(urlsplit(self.path).query))
-        status, answer = self.server.owner._answer(
-            AuthRequest(
-                secret=query.get("secret", ""),
-                remote_ip=query.get("remote_ip", ""),
-                tls=query.get("tls") == "true",
-                common_name=query.get("common_name", ""),
-            )
-        )
-        body = json.dumps(answer).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Print nothing: the request line holds the secret."""

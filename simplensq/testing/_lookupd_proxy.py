@@ -8,40 +8,24 @@ given its address, and it follows a container whose ports change when it restart
 from __future__ import annotations
 
 import json
-import socketserver
-import threading
 from collections.abc import Callable
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler
-from urllib.parse import parse_qsl, urlsplit
 
 from simplensq._net import addresses
 from simplensq._net.http import Endpoint
-from simplensq.errors import NSQError
 from simplensq.testing._backends.server import TIMEOUT
+from simplensq.testing._http_server import HTTPServer
 from simplensq.testing._node import LookupdNode
-from simplensq.testing._ports import HOST
 
 
-class LookupdProxy(socketserver.ThreadingTCPServer):
-    """It listens on a free port of loopback until ``close()``."""
-
-    daemon_threads = True
-    request_queue_size = 128
+class LookupdProxy(HTTPServer):
+    """If nsqlookupd is down, it closes each connection, as a container's published port does."""
 
     def __init__(self, lookupd: LookupdNode, address_map: Callable[[], dict[str, str]]) -> None:
-        super().__init__((HOST, 0), _Handler)
-        self.address = f"{HOST}:{self.server_address[1]}"
         self._lookupd = lookupd
         self._address_map = address_map
-        name = "simplensq-lookupd-proxy"
-        threading.Thread(target=self.serve_forever, args=(0.02,), name=name, daemon=True).start()
+        super().__init__("simplensq-lookupd-proxy", self._forward)
 
-    def close(self) -> None:
-        self.shutdown()
-        self.server_close()
-
-    def forward(self, method: str, path: str, query: dict[str, str]) -> tuple[int, bytes]:
+    def _forward(self, method: str, path: str, query: dict[str, str]) -> tuple[int, bytes]:
         """Send a request to nsqlookupd, and return the status and the translated body."""
         address_map = self._address_map()
         for advertised, reachable in address_map.items():
@@ -59,24 +43,3 @@ class LookupdProxy(socketserver.ThreadingTCPServer):
                 if found := address_map.get(str(addresses.Address(host, producer[port]))):
                     producer["broadcast_address"], producer[port] = addresses.tcp(found)
         return status, json.dumps(answer).encode()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: LookupdProxy
-
-    def do_GET(self) -> None:
-        url = urlsplit(self.path)
-        # If nsqlookupd is down, close the connection, as the published port of a container does.
-        with suppress(NSQError, OSError):
-            path = "/" + url.path.lstrip("/")
-            status, body = self.server.forward(self.command, path, dict(parse_qsl(url.query)))
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("X-NSQ-Content-Type", "nsq; version=1.0")
-            self.end_headers()
-            self.wfile.write(body)
-
-    do_POST = do_GET
-
-    def log_message(self, format: str, *args: object) -> None:
-        """Do not print a line for each request."""
