@@ -191,6 +191,9 @@ class NsqdNode(Node[NsqdAdmin]):
         self._advertised = advertised("tcp"), advertised("http")
         return True
 
+    def _topic_stats(self, topic: str) -> TopicStats | None:
+        return self.admin.stats(topic).topic(topic)
+
     def _address_map(self) -> dict[str, str]:
         """Map what a Compose service advertises to the ports that it publishes."""
         if not self._server.service:
@@ -264,7 +267,7 @@ def running(nodes: Iterable[_Node]) -> list[_Node]:
 
 def topic_stats(nsqds: Iterable[NsqdNode], topic: str) -> dict[str, TopicStats | None]:
     """Return the state of a topic on each running nsqd, by its TCP address."""
-    return {nsqd.tcp_address: nsqd.admin.stats(topic).topic(topic) for nsqd in running(nsqds)}
+    return {nsqd.tcp_address: nsqd._topic_stats(topic) for nsqd in running(nsqds)}
 
 
 def ignore_not_found(command: Callable[..., None], *names: str) -> None:

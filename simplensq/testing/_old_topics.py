@@ -50,7 +50,7 @@ class OldTopics:
     def check_safe_to_read(self, name: str) -> None:
         """Raise ``BacklogError`` if a new channel would take old messages from the topic."""
         for nsqd in running(self._counts):
-            topic = nsqd.admin.stats(name).topic(name) if self._counts[nsqd].get(name) else None
+            topic = nsqd._topic_stats(name) if self._counts[nsqd].get(name) else None
             if topic and has_backlog_at_risk(topic):
                 raise BacklogError(
                     f"topic {name!r} has no channel on {nsqd._name}, and holds messages from "

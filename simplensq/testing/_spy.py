@@ -53,7 +53,7 @@ class Spy:
         self._taken: dict[NsqdNode, list[Message]] = {}
         for nsqd in running(nsqds):
             nsqd.admin.create_topic(topic)
-            if not self._other_channels(nsqd.admin.stats(topic).topic(topic)):
+            if not self._other_channels(nsqd._topic_stats(topic)):
                 self._taken[nsqd] = []
             nsqd.admin.create_channel(topic, self._channel)
         threading.Thread(target=self._watch, name="simplensq-spy", daemon=True).start()
@@ -99,7 +99,7 @@ class Spy:
             for nsqd in running(self._nsqds):
                 ignore_not_found(nsqd.admin.delete_channel, self.topic, self._channel)
                 taken = self._taken.pop(nsqd, [])
-                if not self._other_channels(self._stats(nsqd)):
+                if not self._other_channels(nsqd._topic_stats(self.topic)):
                     self._publish(nsqd, taken)
 
     def _watch(self) -> None:
@@ -112,18 +112,18 @@ class Spy:
         """Publish again what another channel has missed. Return whether nothing is left to do."""
         is_done = True
         for nsqd in running(list(self._taken)):
-            if self._other_channels(self._stats(nsqd)):
+            if self._other_channels(nsqd._topic_stats(self.topic)):
                 with self._lock:
                     is_done &= nsqd not in self._taken or self._republish_on(nsqd)
         return is_done
 
     def _republish_on(self, nsqd: NsqdNode) -> bool:
-        topic = self._stats(nsqd)
+        topic = nsqd._topic_stats(self.topic)
         with ExitStack() as stack:
             if topic and not topic.paused:  # The counts of the channels must not change now.
                 nsqd.admin.pause_topic(self.topic)
                 stack.callback(nsqd.admin.unpause_topic, self.topic)
-            topic = self._stats(nsqd)
+            topic = nsqd._topic_stats(self.topic)
             own, others = topic and topic.channel(self._channel), self._other_channels(topic)
             if own and own.deferred:
                 return False  # A delayed message cannot be read until it is due.
@@ -156,7 +156,7 @@ class Spy:
 
     def _count_waiting(self, nsqd: NsqdNode) -> int:
         for _ in waiting.attempts(1):
-            topic = self._stats(nsqd)
+            topic = nsqd._topic_stats(self.topic)
             if not topic or topic.paused or not topic.depth or not topic.channel(self._channel):
                 break  # Until then, nsqd is still copying messages from the topic to the channel.
         channel = topic.channel(self._channel) if topic else None
@@ -167,9 +167,6 @@ class Spy:
             with self._connect(nsqd) as nsq:
                 nsq.publish_many(self.topic, bodies)
             self._republished[nsqd].update(bodies)
-
-    def _stats(self, nsqd: NsqdNode) -> TopicStats | None:
-        return nsqd.admin.stats(self.topic).topic(self.topic)
 
     def _other_channels(self, topic: TopicStats | None) -> list[ChannelStats]:
         return [each for each in topic.channels if each.name != self._channel] if topic else []

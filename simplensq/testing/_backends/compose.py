@@ -19,8 +19,9 @@ import docker
 from docker.models.containers import Container
 
 from simplensq.testing import _leftovers as leftovers
+from simplensq.testing._backends import PROGRAMS
 from simplensq.testing._backends import compose_service as service
-from simplensq.testing._backends.docker import IMAGE, docker_errors, engine
+from simplensq.testing._backends.docker import IMAGE, check_image, docker_errors, engine
 from simplensq.testing._backends.server import Server
 from simplensq.testing._errors import BackendUnavailable, ClusterError
 from simplensq.testing._specs import ClusterSpec, advertising_problems, packaged_compose_file
@@ -29,11 +30,9 @@ _STANDARD_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-
 
 
 def check() -> None:
-    with engine() as client, docker_errors("list its images"):
-        has_image = bool(client.images.list(IMAGE))
-    _find_tool(os.environ.get("PATH"))
-    if not has_image:
-        raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
+    with engine() as client:
+        _find_tool(os.environ.get("PATH"))
+        check_image(client)
 
 
 def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:
@@ -99,7 +98,8 @@ def servers(cluster: ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Serv
         project.run("up", "--detach", "--no-recreate")
     for container in unwanted:
         # Otherwise nsqlookupd would send messages to a node that the test does not know.
-        _stop(container)
+        with docker_errors(f"stop {container.name}"):
+            container.stop()
     return [*chosen]
 
 
@@ -211,14 +211,9 @@ def _of_services(containers: list[Container], names: list[str]) -> list[Containe
     ]
 
 
-def _stop(container: Container) -> None:
-    with docker_errors(f"stop {container.name}"):
-        container.stop()
-
-
 def _is_up(container: Container) -> bool:
     return container.status in ("running", "paused", "restarting")
 
 
 def _is_server(container: Container) -> bool:
-    return service.program(container) in ("nsqd", "nsqlookupd")
+    return service.program(container) in PROGRAMS

@@ -36,14 +36,18 @@ _LOCAL_HOSTS = ("localhost", "localnpipe", "::1")
 def check() -> None:
     with engine() as client, docker_errors("describe itself"):
         info = client.info()
-        has_image = bool(client.images.list(IMAGE))
+        check_image(client)
     is_in_a_vm = sys.platform != "linux" or info.get("OperatingSystem") == "Docker Desktop"
     # The engine's socket may have been forwarded, or mounted into a container.
     is_elsewhere = is_in_a_vm or info.get("Name") != socket.gethostname()
     if is_elsewhere or "name=rootless" in (info.get("SecurityOptions") or ()):
         raise BackendUnavailable("this Docker engine may not share this machine's network")
-    if not has_image:
-        raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
+
+
+def check_image(client: docker.DockerClient) -> None:
+    with docker_errors("list its images"):
+        if not client.images.list(IMAGE):
+            raise BackendUnavailable(f"the Docker engine does not have {IMAGE}")
 
 
 def servers(cluster: specs.ClusterSpec, folder: Path, cleanup: ExitStack) -> list[Server]:

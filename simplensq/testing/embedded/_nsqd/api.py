@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-import socket
 from collections.abc import Callable
 
 from simplensq._net.addresses import Address
@@ -14,7 +13,7 @@ from simplensq.testing.embedded._nsqd.broker import Broker
 from simplensq.testing.embedded._nsqd.options import milliseconds, nanoseconds
 from simplensq.testing.embedded._nsqd.protocol import read_batch
 from simplensq.testing.embedded._nsqd.queues import Channel, Topic
-from simplensq.testing.embedded._server import NSQ_VERSION, CommandError, Port
+from simplensq.testing.embedded._server import CommandError
 
 _FALSE = ("false", "0")
 _ACTIONS: dict[str, Callable[[Topic | Channel], None]] = {
@@ -25,11 +24,10 @@ _ACTIONS: dict[str, Callable[[Topic | Channel], None]] = {
 
 
 class Api:
-    def __init__(self, broker: Broker, tcp: Port, http: Port) -> None:
+    def __init__(self, broker: Broker, identity: Callable[[], dict[str, object]]) -> None:
         self._broker = broker
         self._options = broker.options
-        self._tcp = tcp
-        self._http = http
+        self._identity = identity
         self.routes: dict[str, Handler] = {
             "GET /ping": ping,
             "GET /info": self._info,
@@ -46,12 +44,7 @@ class Api:
         }
 
     async def _info(self, request: Request) -> object:
-        return {
-            "version": NSQ_VERSION,
-            "broadcast_address": self._options.broadcast_address,
-            "hostname": socket.gethostname(),
-            "http_port": self._http.address.port,
-            "tcp_port": self._tcp.address.port,
+        return self._identity() | {
             "start_time": int(self._broker.started_at),
             "max_heartbeat_interval": nanoseconds(self._options.max_heartbeat_interval),
             "max_output_buffer_size": self._options.max_output_buffer_size,

@@ -32,7 +32,7 @@ class Nsqd(Server):
             *([self._https] if self._tls else []),
         )
         self._broker = Broker(options)
-        self._api = Api(self._broker, self._tcp, self._http)
+        self._api = Api(self._broker, lambda: self._identity(options.broadcast_address))
 
     @property
     def https_address(self) -> str | None:
