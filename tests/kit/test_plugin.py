@@ -41,7 +41,7 @@ def test_the_fixtures_work_with_no_setup(pytester, monkeypatch):
 
 APP = """
 import simplensq
-nsq = simplensq.Client.from_env(spool="outbox.db", timeout=0.5, client_id="app")
+nsq = simplensq.Client.from_env(spool="spool.db", timeout=0.5, client_id="app")
 pipe, admin, bus = nsq.pipeline(), nsq.admin, simplensq.Bus(nsq)
 """
 TESTS_OF_THE_APP = """
@@ -68,7 +68,7 @@ def test_all_that_it_had_made_follows(nsq_env, nsq_spy, closes):
 
 def test_a_later_import_leaves_the_real_spool_too(nsq_env, tmp_path):
     subprocess.run([sys.executable, "-c", "import app; app.nsq.spool.flush()"], check=True)
-    assert len(simplensq.Client.from_env(spool="outbox.db").spool) == 0
+    assert len(simplensq.Client.from_env(spool="spool.db").spool) == 0
     assert tmp_path.name in repr(simplensq.Client.from_env(spool=tmp_path / "s").spool)
 
 def test_afterwards_it_has_its_own_addresses_and_spool(request):
@@ -86,7 +86,7 @@ def test_a_client_that_was_made_at_import_does_not_reach_the_cluster_of_the_shel
     cluster = make_cluster(lookupds=0)
     (real,) = cluster.nsqds
     real.stop()
-    with cluster.client(spool="outbox.db", timeout=0.02) as nsq:
+    with cluster.client(spool="spool.db", timeout=0.02) as nsq:
         nsq.publish("own", b"waiting for the real cluster")
     real.start()
     monkeypatch.setenv("NSQD_TCP_ADDRESSES", real.tcp_address)
