@@ -59,10 +59,15 @@ def _run(argv: list[str]) -> None:
         parser = Parser(f"simplensq {name}", command.__doc__, command.EXAMPLES)
         parser.set_defaults(command=name)
         command.configure(parser)
-        gc.freeze()  # Searching the loaded modules for garbage at exit is a tenth of a short run.
+        _collect_less_garbage()
         command.run(parser.parse(argv[1:]))
     else:
         raise Failure(Exit.USAGE, f"begin with a command: {', '.join(_COMMANDS)}; see --help")
+
+
+def _collect_less_garbage() -> None:
+    gc.freeze()  # Searching the loaded modules for cycles at exit is a tenth of a short run.
+    gc.set_threshold(10_000)  # With the default, each batch of messages starts a collection.
 
 
 def _overview() -> str:
