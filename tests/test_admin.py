@@ -351,6 +351,14 @@ def test_proxy_variables_are_ignored(scripted, dead_address, monkeypatch):
     NsqdAdmin(scripted(reply(b"OK")).address).ping()
 
 
+def test_a_request_to_one_ip_address_still_names_the_host(scripted):
+    server = scripted(reply({"channels": ["c"]}))
+    admin = LookupdAdmin(f"http://lookupd.example:{server.port}/café", ip="127.0.0.1")
+    assert admin.channels("t#ephemeral") == ["c"]
+    assert server.request.startswith(b"GET /caf%C3%A9/channels?topic=t%23ephemeral ")
+    assert b"\r\nHost: lookupd.example:%d\r\n" % server.port in server.request
+
+
 @pytest.mark.parametrize("answer", [reply(b"", 401), reply(b"<p>"), b"HTTP/9", b""])
 def test_a_password_is_sent_and_never_shown(scripted, caplog, answer):
     caplog.set_level(logging.DEBUG)

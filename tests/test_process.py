@@ -127,7 +127,7 @@ def test_publishing_imports_nothing_heavy_and_the_library_keeps_to_itself(make_c
         import signal
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         nsq.publish(topic, "x")
-        print(*{"requests", "ssl", "snappy", "tqdm", "inspect", "logging"} & sys.modules.keys())
+        print(*{"http.client", "ssl", "snappy", "tqdm", "inspect", "logging"} & sys.modules.keys())
         sys.stderr = sys.stdout
         nsq.subscribe(topic, "c", limit=1).run(lambda message: None)
         assert handlers == [signal.getsignal(number) for number in signal.valid_signals()]

@@ -18,7 +18,7 @@ from simplensq._runtime.clock import monotonic
 from simplensq._settings import Servers
 from simplensq.errors import NSQError
 
-if TYPE_CHECKING:  # It loads ``requests``, which a client with no lookupd need not wait for.
+if TYPE_CHECKING:  # It loads ``http`` and ``ssl``, which only a client with lookupd needs.
     from simplensq._http import servers as http
 else:
     http = lazy.Module("simplensq._http.servers")

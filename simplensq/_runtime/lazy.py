@@ -57,10 +57,9 @@ class ImportsAtExit:
         for name in self.names:
             import_module(name)
         if self.names:
-            codecs.lookup("idna")  # ``ssl`` and ``urllib3`` load this for their first host.
-            needed = {"urllib3", *sys.stdlib_module_names}
-            loaded = sys.modules.copy()
-            _kept.update({name: loaded[name] for name in loaded if name.split(".")[0] in needed})
+            codecs.lookup("idna")  # ``ssl`` loads this for its first host.
+            loaded, standard = sys.modules.copy(), sys.stdlib_module_names
+            _kept.update({name: loaded[name] for name in loaded if name.split(".")[0] in standard})
 
 
 def restore_modules() -> None:

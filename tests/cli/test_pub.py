@@ -73,4 +73,4 @@ def test_publishing_once_imports_nothing_slow(run, cluster, topic):
     output = run("pub", topic, "hi", *tcp(cluster), env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in output.err.splitlines()}
     assert "argparse" in imported
-    assert not imported & {"requests", "ssl", "tqdm", "snappy", "asyncio"}
+    assert not imported & {"http.client", "ssl", "tqdm", "snappy", "asyncio"}

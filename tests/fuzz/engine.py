@@ -5,7 +5,7 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["simplensq", "snappy", "http", "urllib3"]):
+with atheris.instrument_imports(include=["simplensq", "snappy", "http"]):
     from tests.fuzz.targets import TARGETS
 
 logging.disable()

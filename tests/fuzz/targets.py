@@ -131,7 +131,7 @@ def http_body(data):
 def http_response(data):
     """A lookup, down to the status line and the headers. It reads from a socket pair."""
     ours, theirs = socket.socketpair()
-    with ours, theirs, mock.patch("urllib3.util.connection.create_connection", return_value=ours):
+    with ours, theirs, mock.patch("simplensq._net.sockets.connect", return_value=ours):
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
         with suppress(NSQError):

@@ -123,7 +123,7 @@ print(*set(sys.modules) - before)
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     header, modules = output.splitlines()
     assert header.startswith("nsq backend: auto (")
-    heavy = {"requests", "docker", "asyncio", "ssl", "simplensq.testing.embedded"}
+    heavy = {"http.client", "docker", "asyncio", "ssl", "simplensq.testing.embedded"}
     assert not heavy & set(modules.split())
 
 

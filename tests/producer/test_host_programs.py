@@ -79,7 +79,7 @@ def test_a_signal_handler_may_publish_during_the_first_publish(make_cluster, top
         signal.signal(signal.SIGALRM, lambda *_: nsq.publish(sys.argv[2], "signal"))
         class Interrupter:
             def find_spec(self, name, *args):
-                if name == "requests":
+                if name == "http.client":
                     os.kill(os.getpid(), signal.SIGALRM)
         sys.meta_path.insert(0, Interrupter())
         nsq.publish(sys.argv[2], "main")
