@@ -21,6 +21,7 @@ Compression = Literal["snappy", "deflate"]
 Strategy = Literal["round_robin", "random", "failover"]
 
 SPOOL_LIMIT = 1 << 30
+LARGEST_SPOOL_LIMIT = 2**62  # Sizes are added up in SQLite's 64-bit integers.
 TEST_FOLDER = "_SIMPLENSQ_TEST_FOLDER"
 """``nsq_env`` puts pytest's temporary folder in this variable, so that subprocesses know it too."""
 TEST_SPOOLS = "simplensq-spools"

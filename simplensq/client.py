@@ -26,6 +26,7 @@ from simplensq._producer.pool import Call, Pool
 from simplensq._runtime import checks, hooks, lazy
 from simplensq._runtime.clock import monotonic
 from simplensq._settings import (
+    LARGEST_SPOOL_LIMIT,
     SPOOL_LIMIT,
     Compression,
     Servers,
@@ -167,7 +168,7 @@ class Client:
         settings.strategy = checks.choice("strategy", strategy, get_args(Strategy))
         settings.max_message_size = checks.integer("max_message_size", max_message_size)
         settings.spool = None if spool is None else check_spool(spool)
-        settings.spool_limit = checks.integer("spool_limit", spool_limit, most=2**62)
+        settings.spool_limit = checks.integer("spool_limit", spool_limit, most=LARGEST_SPOOL_LIMIT)
         settings.telemetry = checks.flag("telemetry", telemetry)
         if on_event is not None:
             checks.function("on_event", on_event)

@@ -10,9 +10,9 @@ from typing import NoReturn, TypeVar
 from simplensq._cli.failures import Exit, Failure
 from simplensq._cli.output import Output
 from simplensq._runtime import checks
+from simplensq._settings import LARGEST_SPOOL_LIMIT
 
 _Number = TypeVar("_Number", int, float)
-_LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
 _END_OF_OPTIONS = "--\0"  # It stands for "--", so that no option takes its value from beyond that.
 
 
@@ -76,7 +76,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def positive(text: str, most: int = _LARGEST) -> int:
+def positive(text: str, most: int = LARGEST_SPOOL_LIMIT) -> int:
     return _checked(partial(checks.integer, most=most), count(text))
 
 

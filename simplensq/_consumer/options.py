@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from simplensq._consumer.retries import REQUEUE_DELAY
 from simplensq._runtime import checks
 from simplensq._wire import names
+from simplensq._wire.frames import MOST_ATTEMPTS
 from simplensq.backoff import Backoff
 from simplensq.message import Message
 
@@ -70,7 +71,7 @@ class Options:
             checks.function("dedupe", dedupe)
         self.dedupe_key = itemgetter(0) if dedupe is True else dedupe or None
         if max_attempts is not None:
-            checks.integer("max_attempts", max_attempts, most=65_535)
+            checks.integer("max_attempts", max_attempts, most=MOST_ATTEMPTS)
             if dead_letter is None:
                 raise ValueError("max_attempts needs dead_letter, so that nothing is lost")
         self.max_attempts = max_attempts

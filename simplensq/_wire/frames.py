@@ -18,6 +18,9 @@ CLOSE_WAIT = b"CLOSE_WAIT"
 MAX_REPLY = 65_536
 """No response or error is nearly this long."""
 
+MOST_ATTEMPTS = 65_535
+"""nsqd counts a message's attempts in 16 bits."""
+
 _HEADER = struct.Struct(">ii")  # Size, which counts the type; type.
 _STAMP = struct.Struct(">qH")  # Nanoseconds since 1970; attempts.
 _MESSAGE_OVERHEAD = 4 + _STAMP.size + 16

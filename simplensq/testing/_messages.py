@@ -9,6 +9,7 @@ from typing import Literal
 from simplensq._producer.arguments import Body, check_body
 from simplensq._runtime import checks
 from simplensq._wire import names
+from simplensq._wire.frames import MOST_ATTEMPTS
 from simplensq._workers.detached import Call, detach
 from simplensq.message import Message
 
@@ -44,5 +45,10 @@ def make_message(
     """
     origin = f"nsqd.test:4150/{names.check('topic', topic)}/{names.check('channel', channel)}"
     message = FakeMessage((f"{os.urandom(8).hex()}@{origin}", check_body(body)))
-    detach(message, checks.integer("attempts", attempts, most=65535), time.time(), message._record)
+    detach(
+        message,
+        checks.integer("attempts", attempts, most=MOST_ATTEMPTS),
+        time.time(),
+        message._record,
+    )
     return message

@@ -26,6 +26,7 @@ from simplensq._cli.arguments import add_end_options, positive, timeout, word, w
 from simplensq._cli.failures import Exit, Failure
 from simplensq._runtime import tasks
 from simplensq._runtime.checks import LONGEST
+from simplensq._wire.frames import MOST_ATTEMPTS
 from simplensq._wire.names import check_durable
 
 EXAMPLES = """
@@ -34,7 +35,6 @@ EXAMPLES = """
 """
 
 _REJECTED = 65  # EX_DATAERR in sysexits.h.
-_MOST_ATTEMPTS = 65_535  # nsqd counts them in 16 bits.
 _LEAST_RATE = 0.001
 _UNUSABLE = (errno.ENOENT, errno.ENOEXEC, errno.EACCES)  # No later try to start it can do better.
 
@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=positive, default=1, metavar="N", help="jobs at once (default: 1)")
     add("--rate", type=_rate, metavar="N", help="start at most this many jobs a second")
     add("--time-limit", type=timeout, metavar="SECONDS", help="kill a job after this long")
-    attempts = partial(positive, most=_MOST_ATTEMPTS)
+    attempts = partial(positive, most=MOST_ATTEMPTS)
     add("--max-attempts", type=attempts, metavar="N", help="give a message up after N failures")
     add("--dead-letter", metavar="TOPIC", help="gets a record of each message that is given up")
     servers.configure(parser)
