@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.test_docs import ROOT, samples
+from tests.test_docs import DJANGO, ROOT, samples
 
 # Under --strict, an "ignore" that is not needed is an error too.
 SCRIPT = """
@@ -28,6 +28,8 @@ import simplensq
 nsq = simplensq.Client()
 def handle(work: object) -> None: ...
 """
+# Django has no types, and the recipe's models are those of the reader's own project.
+DJANGO_PRELUDE = '# mypy: disable-error-code="import-untyped,import-not-found"\n'
 
 
 def test_programs_pass_a_strict_check_and_a_misspelt_option_does_not(tmp_path):
@@ -35,7 +37,9 @@ def test_programs_pass_a_strict_check_and_a_misspelt_option_does_not(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     for sample in samples():
         file = tmp_path / f"{sample.id.replace('-', '_')}.py"
-        file.write_text(PRELUDE + sample.values[0], encoding="utf-8")
+        (source,) = sample.values
+        prelude = DJANGO_PRELUDE if source == DJANGO else PRELUDE
+        file.write_text(prelude + source, encoding="utf-8")
     examples = [path for path in ROOT.glob("examples/*.py") if not path.name.startswith("test_")]
     command = [sys.executable, "-m", "mypy", "--strict", tmp_path, *examples]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
