@@ -63,6 +63,7 @@ _made_from_env: hooks.Registry[Client] = hooks.Registry()
 """The fixture ``nsq_env`` points these at its cluster."""
 
 _RECONNECT = Backoff()
+# One message in each tenth of a second spares a dependency that is down, and soon finds it back.
 _MESSAGE_BACKOFF = Backoff(initial=0.1, maximum=0.1)
 
 

@@ -13,9 +13,9 @@ from itertools import islice
 
 from simplensq._consumer.acks import Acks
 from simplensq._consumer.attempts import MaxAttempts, RetryRule
-from simplensq._consumer.backoff import FailureBackoff
 from simplensq._consumer.buffer import Buffer, Entry, Signal, Turn
 from simplensq._consumer.connection import Connection
+from simplensq._consumer.failures import FailureBackoff
 from simplensq._consumer.hand_back import HandBack
 from simplensq._consumer.in_flight import InFlight
 from simplensq._consumer.options import Options

@@ -11,7 +11,7 @@ import time
 from simplensq._runtime.clock import monotonic
 
 _MAX_SOCKETS = 512  # On Windows, select() takes no more than this.
-_POLL_INTERVAL = 0.002
+_POLL_INTERVAL = 0.002  # Seconds that a message may wait for it. Less would keep a core busy.
 
 _Ready = list[tuple[selectors.SelectorKey, int]]
 

@@ -32,7 +32,7 @@ _CHECK_INTERVAL = 1.0  # Seconds between looks for messages that other processes
 _SHORTEST_PAUSE = 0.25  # Seconds between tries while no node can be reached.
 _LONGEST_PAUSE = 15.0  # After any other failure, the pause doubles up to this.
 _LAST_TRY = 0.5  # Seconds that closing spends on reaching a node, unless one is known to work.
-_POLL = 0.02
+_POLL = 0.02  # Seconds between looks at a file that another process is sending.
 _MOST_UNSETTLED = 100  # Sending goes on past so many rows that the disk has no room to rewrite.
 
 

@@ -38,7 +38,7 @@ FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"sNSQ", "big")
 
 _JOURNAL_SIZE = 384 << 10  # Bytes. This lets the largest batch be replaced by what is left of it.
-_LOCK_POLL = 0.01
+_LOCK_POLL = 0.01  # The most seconds between two tries for a lock. A transaction takes about that.
 _SETTINGS = """
     PRAGMA journal_mode = PERSIST;
     PRAGMA synchronous = FULL;
