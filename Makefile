@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. PYTHON picks the interpreter for that.
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGE := .venv/package
 INSTALLED := .venv/installed
 
 # The tests start hundreds of Python processes, and compiling the code in each is slow.
@@ -8,12 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test integration lint docs bench chaos fuzz clean
 
-$(INSTALLED): setup.cfg pyproject.toml
+$(PACKAGE): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-demo: $(INSTALLED)
+$(INSTALLED): $(PACKAGE) requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+demo: $(PACKAGE)
 	$(BIN)/python examples/demo.py
 
 # The tests mostly wait for timers, so they gain from more workers than there are cores.
@@ -39,7 +44,7 @@ chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python -m pip install --quiet atheris==3.0.0
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 clean:

@@ -133,6 +133,7 @@ def test_a_finalizer_may_be_the_first_to_publish_as_python_exits(
 
 
 def test_gevent_may_patch_after_the_client_is_made(make_cluster, topic):
+    pytest.importorskip("gevent")
     cluster = make_cluster(lookupds=0)
     source = """
         import sys, simplensq
