@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import re
 import shutil
+import socketserver
 import ssl
 import subprocess
 import tempfile
@@ -112,9 +113,10 @@ class Harness(contextlib.ExitStack):
 
     def auth_server(self, answers):
         """Serve ``answers``, a status and a body for each secret. ``.flag`` points nsqd here."""
-        server = self.enter_context(http.server.HTTPServer(("127.0.0.1", 0), AuthHandler))
+        # HTTPServer would ask DNS for its own name, which can take many seconds on macOS.
+        server = self.enter_context(socketserver.TCPServer(("127.0.0.1", 0), AuthHandler))
         server.answers, server.requests = answers, []
-        server.flag = f"--auth-http-address=127.0.0.1:{server.server_port}"
+        server.flag = f"--auth-http-address=127.0.0.1:{server.server_address[1]}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         self.callback(thread.join)

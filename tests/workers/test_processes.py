@@ -70,9 +70,17 @@ def tries(folder):
 
 def is_running(pid):
     try:
-        return sys.platform == "linux" and ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+        if sys.platform == "linux":
+            return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+        if sys.platform == "win32":
+            import _winapi
+
+            handle = subprocess.Handle(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(pid)))
+            return _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT
     except OSError:
         return False
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
 
 
 def test_each_failure_is_charged_to_its_own_message(cluster, topic, tmp_path, caplog):
