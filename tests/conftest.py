@@ -4,6 +4,7 @@ import itertools
 import os
 from contextlib import ExitStack
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,8 +22,32 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if os.name == "nt" and not find_spec("docker"):  # It does not install on a free-threaded Python.
+    collect_ignore_glob = ["kit/test_backends.py", "kit/test_compose*.py"]
+
 _backends_run = set()
 _serial = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-nsq",
+        action="store_true",
+        help="fail at once if a test would fall back to the embedded server",
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("require_nsq"):
+        return
+    if config.getoption("nsq_backend") == "embedded":
+        raise pytest.UsageError("--require-nsq cannot be used with --nsq-backend=embedded")
+    # Samples, examples and the comparisons with the embedded server look for NSQ's programs,
+    # whatever the backend. A backend that is named never falls back, so it needs no check here.
+    if "binary" not in available_backends():
+        raise pytest.UsageError(
+            "--require-nsq needs a POSIX system with nsqd and nsqlookupd on PATH"
+        )
 
 
 @cache  # Asking Docker again for each test function would take seconds.
