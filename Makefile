@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 # The tests start hundreds of Python processes, and compiling the code in each is slow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration lint docs bench chaos fuzz clean
+.PHONY: demo test quick coverage integration lint docs bench chaos fuzz clean
 
 $(PACKAGE): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,12 @@ demo: $(PACKAGE)
 # The tests mostly wait for timers, so they gain from more workers than there are cores.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=6 --dist=worksteal $(ARGS)
+
+# The report is also printed if a test fails, as measuring slows the tests that check a time.
+coverage: $(INSTALLED)
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest --numprocesses=4 --dist=worksteal $(ARGS); status=$$?; \
+	$(BIN)/coverage combine --quiet && $(BIN)/coverage report && exit $$status
 
 # Each worker brings up its own copy of docker-compose.yml on free ports, and takes it down again.
 integration: $(INSTALLED)
@@ -48,4 +54,4 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .coverage* build dist *.egg-info
