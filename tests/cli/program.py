@@ -41,7 +41,7 @@ class Program(subprocess.Popen):
 
     def finish(self, code=0, input=None):
         out, err = self.communicate(input if self.stdin else None, timeout=30)
-        output = Output(out, (err or b"").decode())
+        output = Output(out, (err or b"").decode().replace(os.linesep, "\n"))
         assert self.returncode == code, output.err
         assert "Traceback" not in output.err
         return output
