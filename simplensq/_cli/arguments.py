@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from simplensq._cli.failures import Exit, Failure
 from simplensq._cli.output import Output
-from simplensq._runtime.checks import LONGEST
+from simplensq._runtime import checks
+from simplensq._settings import LARGEST_SPOOL_LIMIT
 
-_LEAST = 0.001  # No timer is finer than a millisecond.
-_LARGEST = 2**62  # Sizes are added up in SQLite's 64-bit integers.
+_Number = TypeVar("_Number", int, float)
+_END_OF_OPTIONS = "--\0"  # It stands for "--", so that no option takes its value from beyond that.
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,6 +25,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=100),
             allow_abbrev=False,  # A new option must not break a crontab.
         )
+        self.add_argument(_END_OF_OPTIONS, action="store_true", help=argparse.SUPPRESS)
 
     def parse(self, argv: list[str]) -> argparse.Namespace:
         """Take options and positionals in any order. Everything after ``--`` is positional."""
@@ -30,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         # one in front hides a dash from argparse, and ``word`` takes it off again.
         end = argv.index("--") if "--" in argv else len(argv)
         args, unknown = self.parse_known_intermixed_args(
-            argv[:end] + [f"\0{argument}" for argument in argv[end + 1 :]]
+            [*argv[:end], _END_OF_OPTIONS, *(f"\0{argument}" for argument in argv[end + 1 :])]
         )
         # No value is quoted, in case somebody has tried to give a secret as an argument.
         if options := [text.partition("=")[0] for text in unknown if text.startswith("-")]:
@@ -73,21 +76,21 @@ def count(text: str) -> int:
     return int(text)
 
 
-def positive(text: str, most: int = _LARGEST) -> int:
-    if not 0 < (value := count(text)) <= most:
-        raise argparse.ArgumentTypeError(
-            f"it must be at most {most}" if value else "it cannot be 0"
-        )
-    return value
+def positive(text: str, most: int = LARGEST_SPOOL_LIMIT) -> int:
+    return _checked(partial(checks.integer, most=most), count(text))
 
 
 def seconds(text: str) -> float:
-    if not 0 <= (value := float(text)) <= LONGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to {LONGEST} seconds")
-    return value
+    return _checked(checks.seconds, float(text))
 
 
-def above_zero(text: str) -> float:
-    if not _LEAST <= (value := float(text)) <= LONGEST:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from {_LEAST} to {LONGEST}")
-    return value
+def timeout(text: str) -> float:
+    return _checked(checks.timeout, float(text))
+
+
+def _checked(check: Callable[[str, _Number], _Number], value: _Number) -> _Number:
+    """Apply one of the library's checks. argparse puts the option's name before the reason."""
+    try:
+        return check("it", value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None

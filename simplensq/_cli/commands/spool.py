@@ -57,7 +57,7 @@ def _flush(file: SpoolFile, args: argparse.Namespace) -> None:
             progress = f"{error.confirmed} sent"
             if not isinstance(error.__cause__, SpoolError):
                 progress += f", {len(nsq.spool)} waiting"
-            raise explain(error.__cause__ or error).adding(progress) from None
+            raise explain(error).adding(progress) from None
     _show({"sent": sent}, args.json)
     if (refused := file.status().refused) > refused_before:
         raise Failure(Exit.REFUSED, f"{refused} message(s) were refused; see 'spool refused'")
@@ -71,6 +71,8 @@ def _print_refused(file: SpoolFile, discard: bool) -> None:
             bodies = row.bodies() or [row.packed]  # A damaged record is printed as it is.
             output.print("\n".join(json.dumps(fields | body_field(body)) for body in bodies))
         if discard:
+            while not output.deliver(1):  # The reader of a pipe may exit before it takes the lines.
+                pass
             output.sync()
             file.discard_refused(step)
 
