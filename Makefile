@@ -25,6 +25,16 @@ demo: $(PACKAGE)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=6 --dist=worksteal $(ARGS)
 
+# These files are fast, and between them they reach each part of the package.
+QUICK := test_admin test_arguments test_package test_telemetry bus/test_serializers cli/test_lines \
+	cli/test_pub connections/test_security consumer/test_acks consumer/test_dead_letters \
+	consumer/test_failures kit/test_helpers producer/test_publish producer/test_spool \
+	wire/test_recordings workers/test_threads
+
+quick: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal --nsq-backend=embedded \
+		$(QUICK:%=tests/%.py) $(ARGS)
+
 # The report is also printed if a test fails, as measuring slows the tests that check a time.
 coverage: $(INSTALLED)
 	$(BIN)/coverage erase
