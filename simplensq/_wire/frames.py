@@ -152,8 +152,11 @@ class Parser:
         if ids and len(ids[-1]) < 16:  # The last message ends before its body.
             return data[-_HEADER.size - len(stamps.pop()) - len(ids.pop()) - len(bodies.pop()) :]
         if ids and len(bodies[-1]) < body_size:
-            self._part = _PartMessage(ids.pop(), stamps.pop(), io.BytesIO(bodies.pop()), body_size)
-            self._part.body.seek(0, io.SEEK_END)
+            # Growing the body would copy it. The system lends its pages only as they are written.
+            self._part = _PartMessage(
+                ids.pop(), stamps.pop(), io.BytesIO(bytes(body_size)), body_size
+            )
+            self._part.body.write(bodies.pop())
         return header
 
     def _measure(self, data: bytes, start: int) -> tuple[int, int]:
