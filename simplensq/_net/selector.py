@@ -6,9 +6,8 @@ import math
 import select
 import selectors
 import sys
-import time
 
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 
 _MAX_SOCKETS = 512  # On Windows, select() takes no more than this.
 _POLL_INTERVAL = 0.002  # Seconds that a message may wait for it. Less would keep a core busy.
@@ -32,7 +31,7 @@ class GroupSelector(selectors.SelectSelector):
         while not (ready := [found for group in groups for found in _poll(group)]):
             if monotonic() >= deadline:
                 break
-            time.sleep(_POLL_INTERVAL)
+            sleep(_POLL_INTERVAL)
         return ready
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from simplensq._net.addresses import Address
 from simplensq._net.dialer import Dialer
 from simplensq._producer.connection import PubConnection
 from simplensq._runtime import tasks
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq.backoff import jittered
 from simplensq.errors import NSQError
 
@@ -188,7 +187,7 @@ class Nodes:
             return []
         deadline = min(deadline, monotonic() + _LOOKUP_WAIT)
         while not self.healthy and lookups.is_busy() and monotonic() < deadline:
-            time.sleep(0.001)
+            sleep(0.001)
         self.review()
         return [] if lookups.is_busy() else lookups.errors()
 

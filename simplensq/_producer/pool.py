@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from operator import itemgetter
@@ -15,7 +14,7 @@ from simplensq._net.dialer import FAILURES, Dialer, NoReply, combine, is_outage
 from simplensq._producer.connection import PubConnection
 from simplensq._producer.nodes import Node, Nodes
 from simplensq._runtime import hooks
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq.backoff import chance
 from simplensq.errors import AuthError, ConnectError, NSQError, ServerError
 
@@ -206,7 +205,7 @@ class Pool:
             errors = [node.error for node in nodes.all.values() if node.error] or errors
             call.rounds += 1
             if not errors or any(map(is_outage, errors)):
-                time.sleep(max(0, min(backoff.delay(call.rounds), call.deadline - monotonic())))
+                sleep(max(0, min(backoff.delay(call.rounds), call.deadline - monotonic())))
                 if monotonic() < call.deadline and not backoff.exhausted(call.rounds):
                     call.failed.clear()
                     continue

@@ -23,7 +23,7 @@ from simplensq._producer.pool import Call, Pool, is_tombstone
 from simplensq._producer.send_lock import SendLock
 from simplensq._producer.spool_file import Outcome, Row, SpoolFile, SpoolStatus, Stored
 from simplensq._runtime import hooks, hosts, tasks
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq._runtime.logs import RateLimitedLog, log
 from simplensq.errors import NSQError, PublishError, SpoolError
 from simplensq.events import Events
@@ -188,12 +188,12 @@ class Spool:
                 return
             try:
                 if not (is_done := self._send_all(self._pool.timeout)):
-                    time.sleep(_CHECK_INTERVAL)  # The other sender may end before it is done.
+                    sleep(_CHECK_INTERVAL)  # The other sender may end before it is done.
             except NSQError as error:
                 self._report(error)
                 is_done = False
                 pause = _SHORTEST_PAUSE if is_outage(error) else min(2 * pause, _LONGEST_PAUSE)
-                time.sleep(pause)
+                sleep(pause)
             finally:
                 self._is_running.release()
 
@@ -239,7 +239,7 @@ class Spool:
                 touched_at, deadline = latest, monotonic() + self._pool.timeout + _CHECK_INTERVAL
             if monotonic() > deadline:
                 raise SpoolError(f"spool {self._file.path}: another sender is making no progress")
-            time.sleep(_POLL)
+            sleep(_POLL)
 
     def _take_step(self, tombstoned: dict[str, NSQError]) -> bool:
         """Send the oldest rows and record the outcome. Return False if the lock is taken."""

@@ -16,13 +16,12 @@ import os
 import stat
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from simplensq._runtime import hooks, lazy
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq.backoff import chance
 from simplensq.errors import SpoolError
 
@@ -217,7 +216,7 @@ class Database:
             except _Locked:
                 if monotonic() >= deadline:
                     raise
-            time.sleep(_LOCK_POLL * chance())
+            sleep(_LOCK_POLL * chance())
 
     def _is_spool(self, database: Connection) -> bool:
         """Tell a spool from a file that has yet to become one, and refuse anything else."""

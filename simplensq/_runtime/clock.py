@@ -1,6 +1,7 @@
-"""The clock for every deadline and timer."""
+"""The clock for every deadline, timer and pause."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,3 +13,11 @@ from functools import partial
 monotonic: Callable[[], float] = partial(
     time.perf_counter if sys.platform == "win32" else time.monotonic
 )
+
+
+def sleep(seconds: float) -> None:
+    """Pause, even in a ``__del__`` while Python exits. On Windows, ``time.sleep`` then fails."""
+    if sys.is_finalizing():
+        threading.Event().wait(seconds)
+    else:
+        time.sleep(seconds)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import _thread
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 from types import BuiltinFunctionType, FrameType
 from typing import TypeVar
 
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 
 _T = TypeVar("_T")
 
@@ -25,7 +24,7 @@ def poll(queue: SimpleQueue[_T], deadline: float) -> _T:
     """Wait without blocking. If gevent came after this package, the queue would stop its hub."""
     pause = 0.0002
     while queue.empty() and monotonic() < deadline:
-        time.sleep(pause)
+        sleep(pause)
         pause = min(pause * 1.5, 0.01)
     return queue.get_nowait()
 
@@ -34,7 +33,7 @@ def poll(queue: SimpleQueue[_T], deadline: float) -> _T:
 def holding(lock: _thread.LockType) -> Iterator[None]:
     """Hold a lock across I/O. Waiting on one that is older than gevent would stop its hub."""
     while not lock.acquire(blocking=False):
-        time.sleep(0.0005)
+        sleep(0.0005)
     try:
         yield
     finally:

@@ -12,13 +12,12 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing import spawn
 
 from simplensq._runtime import hooks
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq._workers.pipe import Pipe
 
 CHECK_INTERVAL = 0.1  # Seconds between two looks at a process, and at the reasons to stop waiting.
@@ -120,4 +119,4 @@ def _launch(pipe: int, stdin: int) -> subprocess.Popen[bytes]:
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = monotonic() + seconds
     while not condition() and monotonic() < deadline:
-        time.sleep(_EXIT_INTERVAL)
+        sleep(_EXIT_INTERVAL)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from simplensq._runtime import checks, hooks, tasks
-from simplensq._runtime.clock import monotonic
+from simplensq._runtime.clock import monotonic, sleep
 from simplensq._runtime.logs import log
 from simplensq.bus._registration import Registration
 
@@ -60,7 +59,7 @@ class Dispatcher:
     def join(self) -> None:
         """Wait until ``run`` has returned, on whichever thread it is, and every listener too."""
         while self.thread:
-            time.sleep(0.005)
+            sleep(0.005)
         for task in self._listeners:
             task.join()
 

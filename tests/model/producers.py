@@ -1,7 +1,5 @@
 """The real producer on the model's clock. Its calls run the world for as long as they block."""
 
-from types import SimpleNamespace
-
 from simplensq import Client
 from simplensq._net import sockets
 from simplensq._producer import pool
@@ -21,6 +19,6 @@ def make_producer(world, **options):
 
     patch = world.monkeypatch.setattr
     patch(sockets, "connect", connect)
-    patch(pool, "time", SimpleNamespace(sleep=world.run))
+    patch(pool, "sleep", world.run)
     patch(tasks, "spawn", lambda name, target, *args: target(*args))
     return Client([node.address for node in world.nodes], **options)
