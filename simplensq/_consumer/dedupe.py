@@ -16,7 +16,7 @@ from simplensq._runtime.logs import RateLimitedLog
 from simplensq.message import Message
 
 MAX_KEYS = 100_000
-MAX_SIZE = 32 << 20
+MAX_SIZE = 32 << 20  # Bytes. So much is always remembered, and twice as much at most.
 
 _MOST_PARTS = 1000  # The size of a key with more parts than this is that of its first ones.
 
@@ -67,7 +67,7 @@ class _Recent:
             return
         self.newer[name] = value
         self._size += len(key) if type(key) is str else _size_of(key)
-        if len(self.newer) >= MAX_KEYS or 2 * self._size > MAX_SIZE:
+        if len(self.newer) >= MAX_KEYS or self._size > MAX_SIZE:
             self.older, self.newer, self._size = self.newer, {}, 0
 
 
