@@ -23,7 +23,7 @@ demo: $(PACKAGE)
 
 # The tests mostly wait for timers, so they gain from more workers than there are cores.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses=6 --dist=worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=8 --dist=worksteal $(ARGS)
 
 # These files are fast, and between them they reach each part of the package.
 QUICK := test_admin test_arguments test_package test_telemetry bus/test_serializers cli/test_lines \
