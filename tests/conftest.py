@@ -1,6 +1,5 @@
 """Fixtures. A test that needs a server runs once on each backend chosen for the run."""
 
-import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -64,10 +63,6 @@ def pytest_generate_tests(metafunc):
         count = 1 if metafunc.definition.get_closest_marker("one_backend") else None
         backends = _backends(metafunc.config)[:count]
         metafunc.parametrize("backend", backends, indirect=True, scope="session")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise search all the modules and tests again.
 
 
 def pytest_runtest_logreport(report):

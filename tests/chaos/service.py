@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -118,6 +119,7 @@ def set_up(folder):
 
 def main(kind, nsqd, bugs, **_):
     logging.basicConfig(level=logging.CRITICAL)  # Anything on stderr fails the run.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # The handlers do fork.
     for name in bugs or ():
         BUGS[name]()
     nsq = simplensq.Client(nsqd)
