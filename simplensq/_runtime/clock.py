@@ -1,7 +1,8 @@
 """The clock for every deadline, timer and pause."""
 
+import select
+import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +17,10 @@ monotonic: Callable[[], float] = partial(
 
 
 def sleep(seconds: float) -> None:
-    """Pause, even in a ``__del__`` while Python exits. On Windows, ``time.sleep`` then fails."""
-    if sys.is_finalizing():
-        threading.Event().wait(seconds)
+    """Pause, even in a ``__del__`` while Python exits. Windows then refuses ``time.sleep``."""
+    if sys.platform == "win32" and sys.is_finalizing():
+        silent, other_end = socket.socketpair()  # Python 3.15 refuses to wait on a lock too.
+        with silent, other_end:
+            select.select([silent], [], [], seconds)
     else:
         time.sleep(seconds)
