@@ -141,6 +141,18 @@ class Database:
         with _access.lock, self.explained():
             create(self.path, like or os.stat(os.path.dirname(self.path)), mode=0o600)
 
+    def move_away(self, seen: os.stat_result, new_path: str) -> bool:
+        """Rename the file that was ``seen``, and make an empty one. Return False if it has gone.
+
+        Another process may do the same at that moment, and then the new file is renamed too.
+        """
+        with _access.lock, self.explained(), suppress(FileNotFoundError):
+            if os.path.samestat(seen, os.stat(self.path)):
+                os.rename(self.path, new_path)
+                self.create(like=seen)
+                return True
+        return False
+
     def run(self, operation: Callable[[Connection], _T], deadline: float) -> _T | None:
         """Call ``operation`` on a connection. Return None if there is no spool yet."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +29,9 @@ _CLOCK_STEP = 10_000  # Microseconds by which a file's time may lag the clock.
 
 
 def set_aside(database: Database, seen: os.stat_result | None, damage: Damaged) -> None:
-    """Put an empty file in the place of the one that was ``seen``, unless another process has."""
-    if seen and (found := database.stat()) and os.path.samestat(seen, found):
-        serial = time.time_ns()
-        with database.explained(), suppress(FileNotFoundError):
-            os.rename(database.path, f"{database.path}{_UNREAD}{serial}")
-        database.create(like=seen)
+    """Put an empty file in the place of the one that was ``seen``, unless that has been done."""
+    serial = time.time_ns()
+    if seen and database.move_away(seen, f"{database.path}{_UNREAD}{serial}"):
         log.error(
             "%s. Its readable messages will be sent, and it is kept as %s",
             *(damage, f"{database.path}{_READ}{serial}"),

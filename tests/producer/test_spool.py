@@ -18,6 +18,7 @@ from tests.support import (
     direct,
     drain,
     eventually,
+    in_background,
     needs_posix,
     numbered,
     output_of,
@@ -256,6 +257,20 @@ def test_a_damaged_file_is_kept_and_its_readable_messages_are_sent(
     assert {b"later", b"new"} <= set(arrived) <= {b"later", b"new", *bodies}
     (kept,) = path.parent.glob("spool.db.*")
     assert f"kept as {kept}" in caplog.text
+
+
+def test_threads_that_find_the_same_damage_set_the_file_aside_once(
+    path, offline, caplog, monkeypatch
+):
+    SpoolFile(str(path), limit=1 << 20, timeout=1).append([Row.of("t", 0, [b"x"])], deadline=0)
+    execute(path, "UPDATE totals SET waiting = NULL")
+    rename = os.rename
+    monkeypatch.setattr(os, "rename", lambda *paths: (time.sleep(0.1), rename(*paths)))
+    with offline() as nsq:
+        calls = [in_background(nsq.spool.status) for _ in range(2)]
+        assert [call.result(10).waiting for call in calls] == [1, 1]
+    (kept,) = path.parent.glob("spool.db.*")
+    assert caplog.text.count("kept as") == caplog.text.count(f"kept as {kept}") == 1
 
 
 @pytest.mark.parametrize("cause", ["secret", "tls", "protocol"])
