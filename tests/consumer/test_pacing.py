@@ -58,12 +58,16 @@ def test_prefetch_goes_back_when_a_fast_loop_turns_slow(make_cluster, topic):
     nsq = cluster.client()
     nsq.publish_many(topic, numbered(9000))
     with nsq.subscribe(topic, "c") as messages:
-        for count, message in enumerate(messages, 1):
-            if count > 5000 and messages.stats.prefetched:
-                eventually(lambda: totals(cluster, topic)["in_flight"] == 1, timeout=3)
-                assert len(drain(cluster.client(), topic)) == 9000 - count
-                break
+        loop, count = iter(messages), 1
+        message = next(loop)  # The loop stays open, as if its body were busy.
+        while count <= 5000 or not messages.stats.prefetched:
             message.finish()
+            message, count = next(loop), count + 1
+        eventually(lambda: totals(cluster, topic)["in_flight"] == 1, timeout=3)
+        # After a stall of the machine, the loop may prefetch a few once more before they go back.
+        other, taken = cluster.client(), []
+        eventually(lambda: taken.extend(drain(other, topic)) or len(taken) >= 9000 - count)
+        assert len(taken) == 9000 - count
         assert count < 9000
 
 

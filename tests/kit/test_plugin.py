@@ -11,6 +11,9 @@ from tests.support import stored
 
 pytest_plugins = ["pytester"]
 
+# pytester changes the home folder, where Docker may keep its Compose plugin.
+DOCKER_CONFIG = os.environ.get("DOCKER_CONFIG", os.path.expanduser("~/.docker"))
+
 ROUND_TRIP = """
 import pytest, simplensq
 
@@ -83,6 +86,7 @@ def test_afterwards_it_has_its_own_addresses_and_spool(request):
 def test_a_client_that_was_made_at_import_does_not_reach_the_cluster_of_the_shell(
     make_cluster, backend, pytester, monkeypatch
 ):
+    monkeypatch.setenv("DOCKER_CONFIG", DOCKER_CONFIG)
     cluster = make_cluster(lookupds=0)
     (real,) = cluster.nsqds
     real.stop()
