@@ -98,6 +98,20 @@ def test_the_server_can_read_all_of_each_write_at_once(tls, codec, writes):
     assert [pair.server_reads(pair.stream.encode(data)) for data in writes] == writes
 
 
+@given(message=messages, sizes=sizes)
+def test_a_message_in_pieces_is_known_to_be_coming_and_counts_in_full(message, sizes):
+    """The first keeps a slow connection from looking idle, and the second bounds the buffer."""
+    stream, wire = Stream(1000), encode(message)
+    *earlier, last = split(wire, sizes)
+    for piece in earlier:
+        assert not any(read.ids for read in stream.frames(piece))
+        assert stream.is_in_frame
+    [read] = stream.frames(last)
+    assert not stream.is_in_frame
+    assert read.bodies == [message[3]]
+    assert read.size >= len(message[3])
+
+
 @given(limit=st.integers(1, 100), excess=st.integers(1, 2**30), sizes=sizes)
 def test_the_size_limit_is_exact_and_enforced_at_the_header(limit, excess, sizes):
     stream, message = Stream(limit), (0, 1, b"0" * 16, bytes(limit))
