@@ -30,6 +30,8 @@ def run(*, seed, messages, backend, calm=False, bugs=None):
         began = time.monotonic()
         try:
             deployment.await_traffic()
+            if not calm:
+                _use_the_spool(deployment)
             outcome.usage_before = resting_usage(deployment.long_lived)
             goal = deployment.count_confirmed() + messages
             if calm:
@@ -55,6 +57,15 @@ def run(*, seed, messages, backend, calm=False, bugs=None):
         outcome.seconds = time.monotonic() - began
         outcome.audit(deployment.publishers, deployment.consumers)
     return outcome
+
+
+def _use_the_spool(deployment):
+    """Loading SQLite and sending a step takes memory once, which must not count as growth."""
+    # The publisher that has the spool fills a step in this time, at the rate of a full run.
+    with faults.all_relays_cut(deployment, None, timeouts=1 + deployment.rate // 5000):
+        pass
+    deployment.await_traffic()
+    deployment.await_catching_up()
 
 
 def _inject(deployment, outcome, goal, deadline):
