@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+from functools import cache
 from typing import NamedTuple
 
 from simplensq._hints import Hint, Text
@@ -25,6 +26,8 @@ _HEADER = struct.Struct(">ii")  # Size, which counts the type; type.
 _STAMP = struct.Struct(">qH")  # Nanoseconds since 1970; attempts.
 _MESSAGE_OVERHEAD = 4 + _STAMP.size + 16
 _MAX_KNOWN_HEADERS = 4096
+_LARGE_BODY = 128 << 10  # Bytes. From this size on, glibc takes new pages for a block.
+_REUSED_MEMORY = 16 << 20  # Bytes. That is room for the large bodies of several reads.
 
 
 class Reply(NamedTuple):
@@ -60,6 +63,16 @@ def has_redeliveries(stamps: list[bytes]) -> bool:
     """Tell whether any of these messages is past its first attempt."""
     joined, count = b"".join(stamps), len(stamps)
     return joined[9::10].count(1) < count or joined[8::10].count(0) < count
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Have glibc keep the memory of one large body for the next, as new pages are slow.
+
+    It gives back what is free beyond twice the largest block that it has freed, as mallopt(3) says.
+    So this frees one block, whose pages are never touched. Other allocators are not affected.
+    """
+    bytes(_REUSED_MEMORY // 2)
 
 
 class _PartMessage(NamedTuple):
@@ -152,6 +165,8 @@ class Parser:
         if ids and len(ids[-1]) < 16:  # The last message ends before its body.
             return data[-_HEADER.size - len(stamps.pop()) - len(ids.pop()) - len(bodies.pop()) :]
         if ids and len(bodies[-1]) < body_size:
+            if body_size >= _LARGE_BODY:
+                _reuse_freed_memory()
             # Growing the body would copy it. The system lends its pages only as they are written.
             self._part = _PartMessage(
                 ids.pop(), stamps.pop(), io.BytesIO(bytes(body_size)), body_size
