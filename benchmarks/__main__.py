@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import rounds, tables
 from benchmarks.cases import CASES, library_of
-from benchmarks.environments import Environments
+from benchmarks.environments import BESIDE, Environments
 from benchmarks.results import FULL_RUN, PARTIAL_RUN, Results, describe_setting
 
 
@@ -59,7 +59,7 @@ def main() -> None:
         entries = [entry for entry in case.entries if not only or {entry, library_of(entry)} & only]
         if arguments.beside:
             ours = [entry for entry in entries if library_of(entry) == "simplensq"]
-            entries += (entry.replace("simplensq", rounds.BESIDE) for entry in ours)
+            entries += (entry.replace("simplensq", BESIDE) for entry in ours)
         if entries:
             results.cases[name] = rounds.measure(case, entries, arguments.rounds, environments)
             results.save(arguments.json or (PARTIAL_RUN if partial else FULL_RUN))

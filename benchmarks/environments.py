@@ -16,6 +16,9 @@ from benchmarks.errors import Unable
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "benchmarks"
 
+BESIDE = "beside"
+"""It stands for "simplensq" in the entries that run another checkout."""
+
 _SNAPPY, _UVLOOP = "python-snappy==0.7.3", "uvloop==0.24.0"
 PEERS = {
     "nsq-py": ["nsq-py==0.1.12", _SNAPPY],
@@ -36,6 +39,7 @@ class Environments:
     def __init__(self, python: str, beside: Path | None = None) -> None:
         self.beside = beside and _link_to(beside)
         """A folder with these benchmarks and another checkout's simplensq, to compare with."""
+        self._checkouts = {"simplensq": ROOT} | ({BESIDE: beside} if beside else {})
         self._python = python
         self.version = subprocess.check_output([python, "-V"], text=True).split()[1]
 
@@ -46,7 +50,8 @@ class Environments:
             raise Unable("needs Python {}.{} or newer".format(*oldest))
         requirements = PEERS.get(name) or _TOOLS.get(name)
         if requirements is None:
-            name, requirements = "simplensq", _own_requirements()
+            name = name if name in self._checkouts else "simplensq"
+            requirements = _requirements_of(self._checkouts[name])
         folder = BUILD / self.version / name
         installed, wanted = folder / "requirements.txt", "\n".join(requirements)
         if not installed.exists() or installed.read_text() != wanted:
@@ -82,7 +87,7 @@ def _link_to(checkout: Path) -> Path:
     return folder
 
 
-def _own_requirements() -> list[str]:
+def _requirements_of(checkout: Path) -> list[str]:
     setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
+    setup.read(checkout / "setup.cfg")
     return [*setup["options"]["install_requires"].strip().splitlines(), "opentelemetry-sdk"]

@@ -6,13 +6,10 @@ from statistics import median
 
 from benchmarks import servers
 from benchmarks.cases import Case, library_of
-from benchmarks.environments import ROOT, Environments
+from benchmarks.environments import BESIDE, ROOT, Environments
 from benchmarks.errors import Unable
 from benchmarks.results import Outcome
 from benchmarks.trials import Figures, Trial
-
-BESIDE = "beside"
-"""It stands for "simplensq" in the entries that run another checkout."""
 
 
 def measure(
@@ -31,7 +28,7 @@ def measure(
                 try:
                     root = environments.beside if entry.startswith(BESIDE) else ROOT
                     name = entry.replace(BESIDE, "simplensq")
-                    python = environments.python(library_of(name))
+                    python = environments.python(library_of(entry))
                     trial = partial(Trial, case, name, python, root, nodes)
                     figures = trial(counts.get(entry) or _first_count(case, trial)).run()
                 except Unable as reason:
