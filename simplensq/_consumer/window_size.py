@@ -40,7 +40,7 @@ _LONGEST_ESTIMATE = 2.0  # Seconds. A slower round is put down to a stall, or to
 _FADE = 0.8  # What is left of a raised estimate after a round that does not confirm it.
 _SLOW_ROUNDS = 3  # So many slow rounds of one slot are worth a try with more, if the ages drift.
 _EVEN_ROUNDS = 8  # So many are worth it in any case.
-_LONGEST_CAP = 0.25  # Seconds that a size may stay capped after its slots did not fill.
+_LONGEST_CAP = 1.0  # Seconds. Lifting a cap can delay a reply by as long as the flush timer.
 _CAP_GROWTH = 4  # So a peer that waits for each reply is left in peace after a few caps.
 _LEAST_GROWTH, _MOST_GROWTH = 4, 16  # With the most, three rounds reach the default window.
 _NEAR = 0.001  # Seconds. Growth rises with the square of a round trip, measured in these.
@@ -80,7 +80,7 @@ class Cap:
     """Asks for no more messages than last waited in vain for others, for a while.
 
     The publisher may be waiting for replies to them. Then this happens again as soon as the cap
-    is lifted, and each cap lasts longer than the one before.
+    is lifted, and each cap lasts longer than the one before. It does not apply while ages drift.
     """
 
     def __init__(self) -> None:
@@ -198,7 +198,8 @@ class WindowSize:
         if is_drifting or now < self._fills_until:
             size, batch_time = max(size, self._backlog_size()), BATCH_TIME
         target = math.ceil(size) if size >= 2 else 1
-        self.target = min(target, self._cap.slots) if now < self._cap.until else target
+        is_capped = now < self._cap.until and not is_drifting
+        self.target = min(target, self._cap.slots) if is_capped else target
         if self.target > 1:
             self.patience = _PATIENCE * batch_time + headroom
         else:

@@ -119,6 +119,22 @@ def test_a_backlog_that_the_timestamps_do_not_show_is_found(make_world):
     assert rate_over(world, 2) > 950
 
 
+@pytest.mark.parametrize("replies_for", [2, 2.3, 2.6])
+def test_a_backlog_is_soon_drained_after_a_peer_has_waited_for_each_reply(make_world, replies_for):
+    def reply(body):
+        if world.now < ends_at:
+            world.after(0.0003, partial(world.publish, 1))
+        return 0, True
+
+    world = make_world()
+    ends_at = world.now + replies_for
+    Process(world, reply)
+    world.publish(1)
+    world.run(replies_for)
+    world.publish(10_000)
+    assert world.run(settling_time(LOOPBACK), world.is_all_done)
+
+
 def test_a_near_node_does_not_hide_a_far_one(make_world):
     world, far = make_world(nodes=3), Path(0.3)
     world.nodes[2].link.change(1, far)
