@@ -4,6 +4,7 @@ import pytest
 
 import simplensq
 from simplensq import Backoff, Client, DeadLetterTopic
+from simplensq.admin import LookupdAdmin
 from tests.support import output_of, python
 from tests.support.stubs import FakeNsqd
 
@@ -177,6 +178,24 @@ def test_addresses_as_people_type_them(options, shown):
 def test_an_unusable_address_names_its_fault(address, match):
     with pytest.raises(ValueError, match=match):
         Client(address)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://proxy/nsq@other",
+        "http://user:12/s3cret@lookupd:4161",
+        "http://user:s3cret/x@lookupd:4161",
+        "http://user:s3cret\0@lookupd:4161",
+        "http://lookupd/\udca8",
+    ],
+    ids=ascii,
+)
+def test_a_url_whose_host_or_path_is_unclear_is_refused(url):
+    for make in (lambda: Client(lookupd=url), lambda: LookupdAdmin(url)):
+        with pytest.raises(ValueError, match="percent-encode") as caught:
+            make()
+        assert "s3cret" not in str(caught.value)
 
 
 def test_from_env(monkeypatch):

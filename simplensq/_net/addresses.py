@@ -101,8 +101,11 @@ def http(text: str, default_port: int) -> str:
         if not (match := _URL.fullmatch(text.strip())):
             raise ValueError("it must be an http(s) URL with no space, query or fragment")
         scheme, login, place, path = match.groups("")
-        if not login.isascii() or "[" in login or "]" in login:
+        if not (login.isascii() and login.isprintable()) or "[" in login or "]" in login:
             raise ValueError("percent-encode its user name and password")
+        # An "@" there may also end a password that has a slash, so the host would be a guess.
+        if "@" in path or not path.isprintable():
+            raise ValueError("percent-encode its password and its path")
         address = _host_and_port(place, 443 if scheme.lower() == "https" else 80)
     except ValueError as error:
         raise _bad_address(text, error) from None

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlsplit
 
 from simplensq import Client, NSQError, SpoolError
 from simplensq._consumer.acks import Acks, Held, Policies, check_id
@@ -149,7 +150,7 @@ def address(data):
         if isinstance(parsed, addresses.Address):
             assert parse_address(str(parsed)) == parsed
         elif parsed.startswith("http:"):  # For https, each would load the system's roots.
-            NsqdAdmin(text)
+            assert urlsplit(NsqdAdmin(parsed).url).netloc == urlsplit(parsed).netloc.split("@")[-1]
     with suppress(ValueError):
         Client(text, lookupd=text, address_map={text: text}).close()
 
