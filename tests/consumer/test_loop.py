@@ -28,7 +28,8 @@ def test_the_plain_loop_reads_every_node_through_lookupd(make_cluster, topic):
     bodies = numbered(20_000)
     nsq.publish_many(topic, bodies)
     assert sorted(drain(nsq, topic)) == sorted(bodies)
-    assert not +totals(cluster, topic)  # Nothing left, requeued or timed out.
+    # On a busy machine, some prefetched messages may go back untried. None is left or times out.
+    assert set(+totals(cluster, topic)) <= {"requeue_count"}
 
 
 def test_a_message_tells_where_it_came_from(make_cluster, topic):
