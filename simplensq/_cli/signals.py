@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ class Postponement:
         self.on_first = on_first
         self.on_second = on_second
         self.pending: Interrupted | None = None
+        self.signal_count = itertools.count(1)
+        """It counts in one step, as one signal's handler can interrupt another's."""
 
 
 def install() -> None:
@@ -51,7 +54,7 @@ def postponed(
 
 def _handle(number: int, frame: FrameType | None) -> None:
     postponement = _postponements[-1] if _postponements else None
-    if postponement and not postponement.pending:
+    if postponement and next(postponement.signal_count) == 1:
         postponement.pending = Interrupted(number)
         postponement.on_first()
     elif postponement and postponement.on_second:

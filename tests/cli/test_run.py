@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.cli.program import both, read_until
-from tests.support import drain, needs_posix, numbered, totals
+from tests.support import drain, needs_posix, numbered, output_of, python, totals
 
 pytestmark = [needs_posix("a shell"), pytest.mark.one_backend]
 
@@ -90,6 +90,26 @@ def test_a_second_signal_kills_the_job_and_keeps_its_message(start, cluster, top
     assert "stopped by SIG" in program.communicate(timeout=20)[1].decode()
     assert program.returncode in (130, 143)
     assert totals(cluster, topic)["depth"] == 1
+
+
+def test_a_signal_that_comes_during_the_handler_of_the_first_is_the_second():
+    source = """
+        import signal
+        from contextlib import suppress
+        from simplensq._cli import signals
+
+        def init(self, number):
+            if number == signal.SIGINT:
+                signal.raise_signal(signal.SIGTERM)
+
+        signals.Interrupted.__init__ = init
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signals.install()
+        with suppress(signals.Interrupted):
+            with signals.postponed(lambda: print("stop"), lambda: print("kill")):
+                signal.raise_signal(signal.SIGINT)
+    """
+    assert sorted(output_of(python(source)).split()) == ["kill", "stop"]
 
 
 def test_a_command_that_cannot_start_makes_no_dead_letter(run, cluster, topic, tmp_path):
