@@ -223,7 +223,8 @@ def test_a_value_that_waits_for_its_turn_is_not_kept_or_run_stale(cluster, make_
         bus.publish(topic, 3)
         eventually(lambda: 3 in values)
         bus.close()
-    assert set(values) == {1, 3}  # A publish on the connection that was cut may be repeated.
+    # A publish on the connection that was cut may be repeated.
+    assert values == [1, 3] or (end == "its connection is lost" and values == [1, 3, 3])
 
 
 def test_a_handler_that_returns_a_coroutine_stops_only_itself(cluster, make_bus, topic, caplog):

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import time
+from collections import Counter
 from datetime import datetime, timezone
 
 import pytest
@@ -27,9 +28,14 @@ def test_the_plain_loop_reads_every_node_through_lookupd(make_cluster, topic):
     nsq = cluster.client()
     bodies = numbered(20_000)
     nsq.publish_many(topic, bodies)
-    assert sorted(drain(nsq, topic)) == sorted(bodies)
+    received = []
+    with nsq.subscribe(topic, "c", idle_timeout=0.2) as messages:
+        for message_id, body in messages:
+            received.append(body)
+            nsq.finish(message_id)
+    assert sorted(received) == sorted(bodies)
     # On a busy machine, some prefetched messages may go back untried. None is left or times out.
-    assert set(+totals(cluster, topic)) <= {"requeue_count"}
+    assert totals(cluster, topic) == Counter(requeue_count=messages.stats.returned)
 
 
 def test_a_message_tells_where_it_came_from(make_cluster, topic):
